@@ -1,0 +1,96 @@
+"""MNIST's format: a file of images and a file of labels for each split, gzipped or not."""
+
+import contextlib
+import gzip
+import io
+import math
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from t2i_dist.data.readers.files import Listing, incomplete, reading
+from t2i_dist.data.readers.labels import Labels
+from t2i_dist.data.readers.source import Options, Record, Source
+from t2i_dist.data.readers.splits import default_split, file_split, settle
+from t2i_dist.errors import UserError
+
+LAYOUT = "IDX files"
+NAME = re.compile(r"(.*)(images[-._]idx3|labels[-._]idx1)[-._]ubyte(\.gz)?", re.IGNORECASE)
+
+
+def read(listing: Listing, options: Options) -> Source | None:
+    root = listing.root
+    if not any(map(NAME.fullmatch, listing.names)):
+        return None
+    options.refuse_columns(LAYOUT)
+    pairs = _pairs(listing)
+    numbers = {}
+    for images, labels in pairs.items():
+        with _open(root / labels, 1) as (stream, _):
+            numbers[images] = stream.read()
+        with _open(root / images, 3) as (_, (count, *_)):
+            if count != len(numbers[images]):
+                raise UserError(
+                    f"{root / images} has {count} images, but {labels} has "
+                    f"{len(numbers[images])} labels. Use the two files of one set."
+                )
+    seen = set(b"".join(numbers.values()))
+    digits = [str(number) for number in range(max(seen, default=0) + 1)]
+    classes = Labels(map(str, seen), options.classes or digits).names
+    default = default_split(map(file_split, pairs))
+
+    def records() -> Iterator[Record]:
+        for name, labels in numbers.items():
+            split = settle(file_split(name), default)
+            with _open(root / name, 3) as (stream, (_, height, width)):
+                for index, label in enumerate(labels):
+                    image = np.frombuffer(stream.read(height * width), np.uint8)
+                    yield Record(f"{name}:{index}", image.reshape(height, width), (), label, split)
+
+    total = sum(map(len, numbers.values()))
+    return Source(LAYOUT, classes, total, root, [*pairs, *pairs.values()], records)
+
+
+def _pairs(listing: Listing) -> dict[str, str]:
+    """The label file of each image file. torchvision keeps gzipped copies, which sort last."""
+    names = sorted(p.name for p in listing.root.iterdir()) if listing.single else listing.names
+    matches = list(filter(None, map(NAME.fullmatch, names)))
+    depth = min(match[0].count("/") for match in matches)
+    sets: dict[str, dict[str, str]] = {}
+    for match in matches:
+        if match[0].count("/") == depth:
+            sets.setdefault(match[1], {}).setdefault(match[2][:6].lower(), match[0])
+    if listing.single:
+        sets = {m[1]: sets[m[1]] for m in matches if m[0] == listing.names[0]}
+    for prefix, files in sets.items():
+        for kind in {"images", "labels"} - files.keys():
+            raise UserError(
+                f"{listing.root / next(iter(files.values()))} lacks its {kind}. "
+                f"Put the file {prefix}{kind}-idx{3 if kind == 'images' else 1}-ubyte beside it."
+            )
+    pairs = {files["images"]: files["labels"] for files in sets.values()}
+    if len(set(map(file_split, pairs))) < len(pairs):
+        raise UserError(
+            f"{listing.root} holds several IDX sets: {', '.join(pairs)}. Give the folder of one."
+        )
+    return pairs
+
+
+@contextlib.contextmanager
+def _open(path: Path, dimensions: int) -> Iterator[tuple[io.BufferedIOBase, tuple[int, ...]]]:
+    """The stream at its first value, and the array's shape, once the length is found right."""
+    with reading(path, EOFError, zlib.error, struct.error), path.open("rb") as file:
+        # Browsers unpack a download without renaming it, so the suffix does not tell.
+        stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+        magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))
+        if magic != 0x800 + dimensions:
+            raise UserError(f"{path} is not an IDX file of bytes. Download it again.")
+        start = stream.tell()
+        if stream.seek(0, io.SEEK_END) != start + math.prod(shape):
+            raise incomplete(path)
+        stream.seek(start)
+        yield stream, tuple(shape)
