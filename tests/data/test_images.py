@@ -3,9 +3,9 @@ import zlib
 
 import numpy as np
 import pytest
-from data.layouts import SAMPLES, encode
 from PIL import Image
 
+from data.layouts import SAMPLES, encode
 from t2i_dist.data.images import BadImage, conform, open_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)

@@ -4,8 +4,8 @@ import os
 import pickle
 
 import pytest
-from data.layouts import CLASSES, LABELLED, LAYOUTS, SAMPLES, SIZE, write
 
+from data.layouts import CLASSES, LABELLED, LAYOUTS, SAMPLES, SIZE, write
 from t2i_dist.data.images import conform
 from t2i_dist.data.readers import open_source
 from t2i_dist.errors import UserError

@@ -5,8 +5,8 @@ import json
 
 import numpy as np
 import pytest
-from data.layouts import LAYOUTS, idx_bytes, parquet_bytes, tar_bytes, write
 
+from data.layouts import LAYOUTS, idx_bytes, parquet_bytes, tar_bytes, write
 from t2i_dist.data.readers import open_source
 from t2i_dist.errors import UserError
 

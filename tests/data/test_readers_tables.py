@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from data.layouts import LAYOUTS, SAMPLES, csv_text, jsonl_text, parquet_bytes, write
 
+from data.layouts import LAYOUTS, SAMPLES, csv_text, jsonl_text, parquet_bytes, write
 from t2i_dist.data.readers import open_source
 from t2i_dist.errors import UserError
 

@@ -9,7 +9,7 @@ from t2i_dist.data.readers.labels import read_classes
 from t2i_dist.data.readers.source import Mismatch, Options, Record, Source
 from t2i_dist.errors import UserError
 
-__all__ = ["Record", "Source", "open_source"]
+__all__ = ["Record", "Source", "Uncaptioned", "open_source"]
 
 # The most specific come first: img2dataset leaves parquet files beside its tars, and the images
 # of a table may lie in folders that are no classes.
@@ -22,6 +22,10 @@ READERS = (
     folders.read_captions,
     folders.read_class_folders,
 )
+
+
+class Uncaptioned(UserError):
+    """There are images, and nothing that says what they show."""
 
 
 def open_source(
@@ -62,7 +66,7 @@ def _unrecognised(path: Path, listing: Listing) -> UserError:
         problem = "is packed in an archive that must be extracted first"
     else:
         problem = "has no images"
-    return UserError(
+    return (Uncaptioned if listing.images else UserError)(
         f"{path} {problem}.\nLooked for x.txt or x.caption beside x.png, a folder for each class, "
         "a table such as metadata.jsonl or metadata.csv, COCO captions_*.json, parquet files, "
         "WebDataset tars and IDX files."

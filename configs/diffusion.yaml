@@ -1,0 +1,17 @@
+# Flow matching in a small U-Net: the shortest way to a good model on two cores.
+method: flow
+data:
+  caption_dropout: 0.1
+train:
+  steps: 3000
+  batch_size: 64
+optim:
+  lr: 2.0e-3
+  muon_lr: 0.025
+  clip: 1.0
+  warmup: 50
+  decay: 0.8
+  ema: 0.1
+sample:
+  steps: 12
+  guidance: 1.5

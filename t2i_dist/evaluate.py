@@ -1,0 +1,8 @@
+"""`torchrun -m t2i_dist.evaluate` is `t2i-dist evaluate` on several ranks."""
+
+import sys
+
+from t2i_dist.cli import main
+
+if __name__ == "__main__":
+    main(["evaluate", *sys.argv[1:]])

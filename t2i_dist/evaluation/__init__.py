@@ -1,0 +1,1 @@
+"""Feature networks, and the scores that are computed from their features."""

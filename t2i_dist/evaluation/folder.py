@@ -1,0 +1,112 @@
+"""A folder of images to score: in any layout that `prepare` reads, or with no captions at all."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from t2i_dist import seeds
+from t2i_dist.data.images import BadImage, conform, open_image
+from t2i_dist.data.phrasings import aliases
+from t2i_dist.data.prepared import NO_LABEL, Prepared
+from t2i_dist.data.readers import Uncaptioned, open_source
+from t2i_dist.data.readers.files import Listing
+from t2i_dist.errors import UserError
+from t2i_dist.text.features import Features
+from t2i_dist.text.prompts import Prompts
+from t2i_dist.world import World
+
+LARGEST_SIDE = 512
+
+
+class Item(NamedTuple):
+    name: str
+    image: Path | bytes | np.ndarray
+    caption: str = ""
+    label: str = ""
+
+
+def label_of(text: str, classes: Sequence[str]) -> int:
+    """The one class that a text names: as a whole, or else as a word."""
+    if text in classes:
+        return classes.index(text)
+    named = [
+        label
+        for label, name in enumerate(classes)
+        if any(re.search(rf"(?<!\w){re.escape(a)}(?!\w)", text, re.I) for a in aliases(name))
+    ]
+    return named[0] if len(named) == 1 else NO_LABEL
+
+
+def _items(path: Path) -> list[Item]:
+    try:
+        source = open_source(path)
+    except Uncaptioned:
+        listing = Listing(path, ())
+        return [Item(name, listing.root / name) for name in listing.images]
+    items = []
+    for record in source.records():
+        label = "" if record.label is None else source.classes[record.label]
+        items.append(Item(record.name, record.image, (*record.captions, label)[0], label))
+    return items
+
+
+@contextmanager
+def _reading(item: Item) -> Iterator[None]:
+    try:
+        yield
+    except BadImage as error:
+        raise UserError(f"{item.name} cannot be scored: {error}. Mend or remove it.") from None
+
+
+def _side(item: Item) -> int:
+    with _reading(item), open_image(item.image) as image:
+        return min(*image.size, LARGEST_SIDE)
+
+
+class Folder:
+    """The images get an order that depends on their contents alone; the first `count` are scored.
+
+    They are brought to the size of `data`, or without it to that of the largest.
+    """
+
+    batch_size = 128
+
+    def __init__(self, path: Path, data: Prepared | None, count: int | None, world: World) -> None:
+        with world.together():
+            items = _items(path)
+            self.shape = (data.size, data.channels) if data else (max(map(_side, items)), 3)
+            own = [
+                hashlib.sha256(self._read(items[row]).tobytes() + items[row].caption.encode())
+                for row in world.share(len(items))
+            ]
+        seen: Counter[str] = Counter()
+        keys = []
+        for digests in world.gather([digest.hexdigest() for digest in own]):
+            for digest in digests:
+                keys.append(seeds.derive(digest, seen[digest]))  # copies must not lie together
+                seen[digest] += 1
+        self.items = [items[row] for row in np.argsort(keys)[:count]]
+        self.count = len(self.items)
+        self.captioned = all(item.caption for item in self.items)
+        texts = [item.label or item.caption for item in self.items]
+        labels = {text: label_of(text, data.classes if data else ()) for text in set(texts)}
+        self.labels = np.array([labels[text] for text in texts])
+        self.prompts = Prompts(world.device, {})
+
+    def _read(self, item: Item) -> np.ndarray:
+        with _reading(item):
+            return conform(item.image, *self.shape)
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.stack([self._read(self.items[row]) for row in rows]))
+
+    def captions(self, rows: np.ndarray) -> list[Features]:
+        return self.prompts.features([self.items[row].caption for row in rows])

@@ -1,0 +1,103 @@
+"""The `evaluate` command: from a run or a folder to scores, which a run keeps."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from t2i_dist import files, model_file
+from t2i_dist.data.prepared import Prepared
+from t2i_dist.errors import UserError
+from t2i_dist.evaluation import evaluator, verdict
+from t2i_dist.evaluation.evaluator import Options, Score
+from t2i_dist.evaluation.folder import Folder
+from t2i_dist.evaluation.subjects import Generated, Subject
+from t2i_dist.model_file import Card
+from t2i_dist.pipeline import Pipeline
+from t2i_dist.world import World
+
+DEFAULT_COUNT = 2000
+KEPT = "scores.json"
+
+
+class Request(NamedTuple):
+    target: Path
+    data: Path | None = None
+    count: int | None = None
+    seed: int = 0
+    steps: int | None = None
+    guidance: float | None = None
+    options: Options = Options()
+
+    @property
+    def is_run(self) -> bool:
+        marks = (
+            self.target / model_file.NAME,
+            self.target / "checkpoints",
+            self.target / "tensorboard",
+        )
+        return self.target.suffix == ".safetensors" or any(map(Path.exists, marks))
+
+
+def training_set(card: Card) -> Prepared:
+    if (
+        Path(card.data_dir).is_dir()
+        and (data := Prepared(Path(card.data_dir))).fingerprint == card.data
+    ):
+        return data
+    raise UserError(
+        f"The model's prepared set is no longer at {card.data_dir}. Name it with --data."
+    )
+
+
+def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | None]:
+    with world.together():
+        if not request.target.exists():
+            raise UserError(f"{request.target} does not exist. Name a run, or a folder of images.")
+        data = Prepared(request.data) if request.data else None
+        if request.is_run:
+            pipeline = Pipeline(
+                model_file.read(request.target), world.device, request.options.precision
+            )
+            data = data or training_set(pipeline.card)
+            sampling = pipeline.sampling(request.steps, request.guidance)
+            return Generated(
+                pipeline, data, request.count or DEFAULT_COUNT, sampling, request.seed
+            ), data
+    return Folder(request.target, data, request.count, world), data
+
+
+def _identity(run: Path, data: Prepared) -> str:
+    return files.fingerprint([files.seal(model_file.locate(run)), data.fingerprint])
+
+
+def kept_scores(run: Path, data: Prepared) -> dict[str, Score]:
+    """The newest score of each kind that this very model got with its default sampler."""
+    if not (run / KEPT).is_file():
+        return {}
+    kept = json.loads((run / KEPT).read_bytes())
+    return kept["scores"] if kept["of"] == _identity(run, data) else {}
+
+
+def score(request: Request, world: World) -> dict[str, Score]:
+    subject, data = open_subject(request, world)
+    plain = request.is_run and request.target.is_dir() and request.steps is request.guidance is None
+    identity = (
+        _identity(request.target, data) if plain and data else None
+    )  # before training moves on
+    scores = evaluator.evaluate(subject, data, request.options, world)
+    if identity and data and world.leads:
+        merged = kept_scores(request.target, data) | scores
+        with suppress(OSError):  # someone else's run
+            files.write_json(request.target / KEPT, {"of": identity, "scores": merged})
+    return scores
+
+
+def run(request: Request, out: Path | None, world: World) -> None:
+    scores = score(request, world)
+    world.say(verdict.table(scores))
+    document: dict[str, Any] = {"subject": str(request.target), **scores}
+    if (missed := verdict.missed(scores)) is not None:
+        document["quality_bar"] = {"passed": not missed, "missed": missed}
+    if out:
+        world.first(lambda: files.write_json(out, document))

@@ -1,0 +1,127 @@
+"""Scores from features, in float64. None depends on the order of its input's rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SPLITS = 10
+NEIGHBOURS = 3
+KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
+KID_WHOLE_KERNEL = 6000  # up to this many images, one kernel matrix serves all subsets
+DISTANCES_AT_ONCE = 2**24
+ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums that ranks can add up."""
+
+    count: Tensor
+    total: Tensor  # [D]
+    products: Tensor  # [D, D]
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Moments":
+        width = features.shape[1]
+        total, products = torch.zeros(width).double(), torch.zeros(width, width).double()
+        for chunk in features.split(ROWS_AT_ONCE):
+            rows = chunk.double()
+            total += rows.sum(0)
+            products.addmm_(rows.T, rows)
+        return cls(torch.tensor(float(len(features))).double(), total, products)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / self.count
+
+    @property
+    def covariance(self) -> Tensor:
+        return (self.products - self.count * self.mean.outer(self.mean)) / (self.count - 1)
+
+
+def frechet_distance(a: Moments, b: Moments) -> float:
+    """With Σa = RRᵀ, the roots of ΣaΣb's eigenvalues are those of the symmetric RᵀΣbR.
+
+    That stays real and finite when there are fewer images than features.
+    """
+    first, second = a.covariance, b.covariance
+    values, vectors = torch.linalg.eigh(first)
+    kept = values > values[-1] * 1e-13
+    root = vectors[:, kept] * values[kept].sqrt()
+    cross = torch.linalg.eigvalsh(root.T @ second @ root).clamp(min=0).sqrt().sum()
+    distance = (a.mean - b.mean).square().sum() + first.trace() + second.trace() - 2 * cross
+    return max(0.0, float(distance))
+
+
+def inception_score(logits: Tensor) -> tuple[float, float]:
+    """Mean and standard deviation over consecutive splits: pass the rows shuffled."""
+    scores = []
+    for split in logits.tensor_split(min(SPLITS, len(logits))):
+        log_p = split.double().log_softmax(1)
+        log_marginal = log_p.logsumexp(0) - torch.tensor(len(split)).double().log()
+        scores.append((log_p.exp() * (log_p - log_marginal)).sum(1).mean().exp())
+    return float(torch.stack(scores).mean()), float(torch.stack(scores).std(correction=0))
+
+
+def kernel_distance(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """KID: the unbiased MMD² under a cubic kernel, as mean and deviation over fixed subsets."""
+
+    def kernel(x: Tensor, y: Tensor) -> Tensor:
+        return (x.double() @ y.double().T).div_(x.shape[1]).add_(1).pow_(3)
+
+    size = min(KID_SUBSET_SIZE, len(a), len(b))
+    generator = torch.Generator().manual_seed(0)
+    picks = [
+        torch.stack(
+            [torch.randperm(len(x), generator=generator)[:size] for _ in range(KID_SUBSETS)]
+        )
+        for x in (a, b)
+    ]
+
+    def sums(x: Tensor, rows: Tensor, y: Tensor, columns: Tensor) -> Tensor:
+        """The kernel's sum over each pair of subsets."""
+        if max(len(x), len(y)) > KID_WHOLE_KERNEL:
+            return torch.stack(
+                [kernel(x[i], y[j]).sum() for i, j in zip(rows, columns, strict=True)]
+            )
+        left = torch.zeros(KID_SUBSETS, len(x)).double().scatter_(1, rows, 1)
+        return (left @ kernel(x, y)).gather(1, columns).sum(1)
+
+    def within(x: Tensor, rows: Tensor) -> Tensor:
+        squares = torch.cat([chunk.double().square().sum(1) for chunk in x.split(ROWS_AT_ONCE)])
+        diagonal = (squares / x.shape[1] + 1) ** 3
+        return (sums(x, rows, x, rows) - diagonal[rows].sum(1)) / (size * (size - 1))
+
+    mmd = within(a, picks[0]) + within(b, picks[1]) - 2 * sums(a, picks[0], b, picks[1]) / size**2
+    return float(mmd.mean()), float(mmd.std(correction=0))
+
+
+def _distances(queries: Tensor, points: Tensor) -> Iterator[Tensor]:
+    """Squared, a block of queries at a time."""
+    norms = points.square().sum(1)
+    for block in queries.split(max(1, DISTANCES_AT_ONCE // len(points))):
+        yield torch.addmm(norms, block, points.T, alpha=-2).add_(block.square().sum(1, True))
+
+
+def coverage(manifold: Tensor, queries: Tensor) -> float:
+    """The share of queries that are within some point's distance to its third neighbour.
+
+    Kynkäänniemi et al.'s precision is `coverage(real, made)`, and recall the reverse.
+    """
+    manifold, queries = manifold.double(), queries.double()
+    nearest = min(NEIGHBOURS + 1, len(manifold))  # each point is its own nearest
+    radii = torch.cat(
+        [d.topk(nearest, largest=False).values[:, -1] for d in _distances(manifold, manifold)]
+    )
+    slack = 1e-12 * float(manifold.square().sum(1).max())  # equal points must tie
+    inside = torch.cat([(d <= radii + slack).any(1) for d in _distances(queries, manifold)])
+    return float(inside.double().mean())
+
+
+def nearest_distances(queries: Tensor, points: Tensor) -> Tensor:
+    """From each uint8 image to its nearest among `points`, with pixels in [0, 1]."""
+    a, b = (images.flatten(1) / 255 for images in (queries, points))
+    nearest = torch.cat([d.argmin(1) for d in _distances(a, b)])
+    return (a - b[nearest]).norm(dim=1)  # found by a product, but measured exactly

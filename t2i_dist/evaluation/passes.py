@@ -1,0 +1,185 @@
+"""One pass over a set of images, shared among the ranks, for all the networks that need it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from t2i_dist import files, hardware, progress
+from t2i_dist.data.chunks import chunks
+from t2i_dist.data.prepared import Prepared
+from t2i_dist.evaluation import classifier, metrics, networks
+from t2i_dist.evaluation.subjects import Real, Subject, draw_rows
+from t2i_dist.world import World
+
+LARGE_NETWORK_BATCH = {"cpu": 4, "cuda": 128}
+NOVELTY_PIXELS_AT_ONCE = 2**23
+NOVELTY_QUERIES = 2000
+
+
+class Probe(NamedTuple):
+    """A row of numbers for each image. Its network is loaded only if some image needs it."""
+
+    key: str  # names the function in the cache
+    run: Callable[[Subject, np.ndarray, Tensor], Tensor]  # of the subject, rows and their pixels
+
+
+class Rows:
+    """This rank's share of a probe's rows. Both properties are collectives."""
+
+    def __init__(self, own: Tensor, world: World) -> None:
+        self.own, self.world = own, world
+
+    def columns(self, columns: slice) -> "Rows":
+        return Rows(self.own[:, columns], self.world)
+
+    @cached_property
+    def whole(self) -> Tensor:
+        return self.world.concatenate(self.own.contiguous() if self.world.size > 1 else self.own)
+
+    @cached_property
+    def moments(self) -> metrics.Moments:
+        own = metrics.Moments.of(self.own)
+        return metrics.Moments(*map(self.world.add, (own.count, own.total, own.products)))
+
+
+def _cache_path(*key: object) -> Path:
+    return files.cache_folder() / "evaluation" / f"{files.fingerprint(key)[:32]}.safetensors"
+
+
+def _store(path: Path, tensors: dict[str, Tensor]) -> None:
+    with suppress(OSError):  # a read-only home folder only costs time
+        files.write(path, safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}))
+
+
+def _large(build: Callable[[], nn.Module], world: World, bf16: bool) -> Callable[[Tensor], Tensor]:
+    network = cache(lambda: build().to(world.device))
+
+    def run(pixels: Tensor) -> Tensor:
+        with hardware.autocast(world.device, bf16):
+            batches = pixels.split(LARGE_NETWORK_BATCH[world.device.type])
+            return torch.cat([network()(batch).float() for batch in batches])
+
+    return run
+
+
+def inception_probe(choice: str, world: World, bf16: bool) -> Probe:
+    run = _large(lambda: networks.inception(choice), world, bf16)
+    return Probe(f"{networks.inception_name(choice)} {bf16=}", lambda _, __, pixels: run(pixels))
+
+
+def clip_probe(world: World, bf16: bool) -> Probe:
+    """100 times the cosine between an image and its caption, and no less than 0."""
+    embed = _large(lambda: networks.ClipImages(world.device), world, bf16)
+
+    def run(subject: Subject, rows: np.ndarray, pixels: Tensor) -> Tensor:
+        pooled = torch.from_numpy(np.stack([caption[0] for caption in subject.captions(rows)]))
+        return 100 * F.cosine_similarity(embed(pixels).cpu(), pooled.float()).clamp(min=0)[:, None]
+
+    return Probe(f"{networks.CLIP_NAME} {bf16=}", run)
+
+
+def classifier_probe(data: Prepared, world: World) -> Probe:
+    """The classifier's features, then its label. Rank 0 trains it, once for a set."""
+    path = _cache_path(classifier.NAME, data.fingerprint)
+
+    def obtain() -> dict[str, Tensor]:
+        if path.is_file():
+            return safetensors.torch.load_file(path)
+        print("Training the classifier that judges this set. It is kept for next time.", flush=True)
+        rows = np.sort(draw_rows(data.train, classifier.MOST_IMAGES, 0))
+        images = [
+            torch.from_numpy(data.train.images(rows[part])) for part in chunks(range(len(rows)))
+        ]
+        labels = torch.from_numpy(data.train.samples["label"][rows].astype(np.int64))
+        small = torch.cat([classifier.shrink(part) for part in images])
+        state = classifier.fit(small, labels, len(data.classes), world.device).cpu().state_dict()
+        _store(path, state)
+        return state
+
+    state = world.first(obtain)
+    model = classifier.Classifier(data.channels, len(data.classes))
+    model.load_state_dict(state)
+    model.eval().to(world.device)
+
+    def run(subject: Subject, rows: np.ndarray, pixels: Tensor) -> Tensor:
+        features, logits = model(pixels)
+        return torch.cat([features, logits.argmax(1, keepdim=True)], 1)
+
+    return Probe(f"{classifier.NAME} {float(state['head.weight'].double().sum())}", run)
+
+
+def _pass(
+    subject: Subject, probes: Mapping[str, Probe], world: World, keep: int
+) -> dict[str, Tensor]:
+    """Each probe's rows for this rank's share, and the pixels of those among the first `keep`."""
+    share = world.share(subject.count)
+    found: dict[str, Tensor] = {}
+    kept = []
+    name = f"{subject.split.name.capitalize()} images" if isinstance(subject, Real) else "Scoring"
+    bar = progress.bar(name, len(share), "images", show=world.leads, brief=True)
+    with world.together(), torch.no_grad(), bar:
+        # A rank with no share still runs one image, to learn how wide the rows are.
+        for rows in chunks(share or range(1), subject.batch_size):
+            pixels = subject.pixels(rows).to(world.device)
+            kept.append(pixels[: max(0, keep - rows[0])].to("cpu", copy=True))
+            for kind, probe in probes.items():
+                values = probe.run(subject, rows, pixels)
+                if kind not in found:
+                    found[kind] = torch.empty(max(1, len(share)), values.shape[1])
+                first = rows[0] - share.start if share else 0
+                found[kind][first : first + len(rows)] = values
+            bar.update(len(rows))
+    return {
+        kind: rows[: len(share)] for kind, rows in (found | {"pixels": torch.cat(kept)}).items()
+    }
+
+
+def _novelty(pixels: Tensor, data: Prepared, world: World) -> Tensor:
+    """[rows, 1]: each image's distance to the nearest training image."""
+    least = torch.full((len(pixels),), torch.inf, device=world.device)
+    size = max(1, NOVELTY_PIXELS_AT_ONCE // (data.size**2 * data.channels))
+    with world.together():
+        for rows in chunks(range(len(data.train) if len(pixels) else 0), size):
+            train = hardware.upload(data.train.images(rows), world.device)
+            least = least.minimum(metrics.nearest_distances(pixels.to(world.device), train))
+    return least.cpu()[:, None]
+
+
+def measure(
+    subject: Subject, probes: Mapping[str, Probe], world: World, novel_to: Prepared | None = None
+) -> dict[str, Rows]:
+    """Every probe's rows, and with `novel_to` the first images' novelty. Real ones are cached."""
+    keys = {kind: probe.key for kind, probe in probes.items()} | (
+        {"novelty": "novelty"} if novel_to else {}
+    )
+    paths = (
+        {kind: _cache_path(key, subject.key) for kind, key in keys.items()}
+        if isinstance(subject, Real)
+        else {}
+    )
+    found = {}
+    for kind, path in paths.items():
+        if all(world.gather(path.is_file())):
+            rows = safetensors.torch.load_file(path)["rows"]
+            share = world.share(len(rows))
+            found[kind] = Rows(rows[share.start : share.stop], world)
+    if missing := [kind for kind in keys if kind not in found]:
+        wanted = {kind: probes[kind] for kind in missing if kind in probes}
+        own = _pass(subject, wanted, world, NOVELTY_QUERIES if "novelty" in missing else 0)
+        if novel_to and "novelty" in missing:
+            own["novelty"] = _novelty(own["pixels"], novel_to, world)
+        for kind in missing:
+            found[kind] = Rows(own[kind], world)
+            if kind in paths:
+                whole = found[kind].whole
+                if world.leads:
+                    _store(paths[kind], {"rows": whole})
+    return found

@@ -1,0 +1,87 @@
+"""Sets of images to score: generated or real, each in a fixed order."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from t2i_dist import seeds
+from t2i_dist.config import Sampling
+from t2i_dist.data import order
+from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
+from t2i_dist.errors import UserError
+from t2i_dist.pipeline import Pipeline, image_seeds
+from t2i_dist.text.features import Features
+
+LOOKED_AT = 200_000  # samples, when classes are evened out
+
+
+class Subject(Protocol):
+    count: int
+    batch_size: int
+    labels: np.ndarray  # what each image should show, or -1
+    captioned: bool
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        """uint8 [rows, H, W, C]."""
+
+    def captions(self, rows: np.ndarray) -> list[Features]: ...
+
+
+def draw_rows(split: Split, count: int, draw: int) -> np.ndarray:
+    """Up to `count` random samples. The classes of a labelled set take turns."""
+    looked_at = min(len(split), max(count, LOOKED_AT))
+    rows = order.samples_at(np.arange(looked_at), len(split), seeds.derive("draw", draw))
+    if split.data.manifest["captioned"]:
+        return rows[:count]
+    labels = split.samples["label"][rows]
+    by_class = np.argsort(labels, kind="stable")
+    turns = np.arange(looked_at) - np.searchsorted(labels[by_class], labels[by_class])
+    return rows[by_class[np.argsort(turns, kind="stable")][:count]]
+
+
+class Real:
+    batch_size = 128
+    captioned = True
+
+    def __init__(self, split: Split, count: int, draw: int = 0) -> None:
+        self.split, self.rows = split, draw_rows(split, count, draw)
+        self.count, self.labels = len(self.rows), split.samples["label"][self.rows]
+        self.key = [split.data.fingerprint, split.name, self.count, draw]
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.split.images(self.rows[rows]))
+
+    def captions(self, rows: np.ndarray) -> list[Features]:
+        return self.split.data.features(self.split.first_captions(self.rows[rows]))
+
+
+class Generated:
+    """The model's images for the first captions of the test images that it is compared with."""
+
+    captioned = True
+
+    def __init__(
+        self, pipeline: Pipeline, data: Prepared, count: int, sampling: Sampling, seed: int = 0
+    ) -> None:
+        shape = pipeline.card.blueprint.shape
+        if (shape.size, shape.channels) != (data.size, data.channels):
+            raise UserError(
+                f"The model makes {shape.size}-pixel images with {shape.channels} channel(s), and "
+                f"{data.folder} has {data.size} and {data.channels}. Name its own set with --data."
+            )
+        rows = np.resize(draw_rows(data.held_out, count, 0), count)
+        self.pipeline, self.data, self.sampling = pipeline, data, sampling
+        self.count, self.batch_size = count, pipeline.batch_size
+        self.labels = data.held_out.samples["label"][rows]
+        self.numbers = data.held_out.first_captions(rows)
+        self.seeds = image_seeds(data.strings(self.numbers), seed)
+        [self.empty] = data.features(np.array([EMPTY_CAPTION]))
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        numbers = [self.seeds[row] for row in rows]
+        return self.pipeline.draw(self.captions(rows), numbers, self.sampling, self.empty)
+
+    def captions(self, rows: np.ndarray) -> list[Features]:
+        return self.data.features(self.numbers[rows])

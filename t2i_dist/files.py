@@ -1,0 +1,107 @@
+"""Files that appear whole or not at all, survive a power cut, and can be checked later."""
+
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypedDict
+
+from t2i_dist.errors import UserError
+
+
+class Seal(TypedDict):
+    """What a manifest records of a file."""
+
+    bytes: int
+    sha256: str
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "t2i-dist"
+
+
+def sync(path: Path) -> None:
+    """Push a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Give a finished file or folder its real name."""
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def draft_of(path: Path) -> Path:
+    """A hidden name beside `path` that no other writer has."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+
+
+def write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = draft_of(path)
+    try:
+        draft.write_bytes(content)
+        commit(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write(path, json.dumps(value, indent=indent).encode() + b"\n")
+
+
+def fingerprint(value: Any) -> str:
+    """A hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def seal(path: Path) -> Seal:
+    with path.open("rb") as file:
+        return Seal(
+            bytes=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest()
+        )
+
+
+def damage(path: Path, expected: Seal, *, read: bool) -> str | None:
+    """How a file differs from its seal, if it does. Without `read`, only its size is checked."""
+    if not path.is_file():
+        return f"{path} is missing"
+    if (size := path.stat().st_size) != expected["bytes"]:
+        state = "incomplete" if size < expected["bytes"] else "too long"
+        return f"{path} is {state} ({size:,} of {expected['bytes']:,} bytes)"
+    if read and seal(path) != expected:
+        return f"{path} is damaged (its hash has changed)"
+    return None
+
+
+def check_format(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads version {known}. "
+            "Upgrade t2i-dist."
+        )
+
+
+@contextmanager
+def lock(path: Path, *, busy: str | None = None) -> Iterator[None]:
+    """Hold `path` against other processes; the kernel lets go when this one dies.
+
+    If another holds it, wait, or with `busy` fail with that message.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            # Unlike flock's, this lock is not inherited by forked children that might outlive us.
+            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+        except (BlockingIOError, PermissionError):
+            raise UserError(busy) from None
+        yield

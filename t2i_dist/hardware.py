@@ -1,0 +1,59 @@
+"""What this machine's processors can do, and how to get the most from them."""
+
+import ctypes
+import os
+import platform
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from t2i_dist.errors import UserError
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+
+
+def cores() -> int:
+    """How many this process may use, which under Slurm is fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
+
+
+def default_device(local_rank: int = 0) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # A launcher may show each task all of the node's GPUs, or only its own.
+    return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    """`auto` means bf16 only where there are instructions for it: emulated, it is slower."""
+    if precision not in ("auto", "bf16", "fp32"):
+        raise UserError(f"The precision must be auto, bf16 or fp32, not {precision!r}.")
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for its queue, as a copy from unpinned memory would."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def tune() -> None:
+    """Settings for the whole process: the commands make them, and the library never does."""
+    # By default glibc returns each freed activation to the kernel, and faults it in again.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    torch.set_flush_denormal(True)  # Adam's second moments decay into them, and they are slow
+    torch.backends.cudnn.benchmark = True

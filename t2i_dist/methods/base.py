@@ -1,0 +1,64 @@
+"""What the loop and the pipeline know of a way of learning."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from t2i_dist.config import Sampling, Section
+from t2i_dist.data.loader import Batch
+from t2i_dist.models.text_reader import Standardise
+from t2i_dist.seeds import Noise
+from t2i_dist.text.features import Text
+
+Losses = dict[str, Tensor]
+"""Named terms, each a mean over the batch and already weighted. Their sum is minimised."""
+
+
+class Shape(NamedTuple):
+    """What a method takes from the data."""
+
+    size: int
+    channels: int
+    classes: tuple[str, ...]
+
+
+class Phase(NamedTuple):
+    """One update of one network in a step. All other networks are frozen meanwhile."""
+
+    network: str  # the attribute of the method that holds it
+    loss: Callable[[Batch], Losses]
+    every: int = 1
+    rate: float = 1.0  # times optim.lr
+
+
+class Method(nn.Module):
+    """Built as `Method(settings, shape, teacher)`. All state that changes is in its networks."""
+
+    Settings: ClassVar[type[Section]]
+    teachers: ClassVar[tuple[str, ...]] = ()  # the methods that it can build on
+    training_only: ClassVar[tuple[str, ...]] = ()  # parts that the model file leaves out
+    sampler_options: ClassVar[tuple[str, ...]] = ("steps", "guidance", "negative")
+
+    phases: list[Phase]
+    sampling: Sampling  # the recipe's defaults, set once the method is built
+    encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
+
+    def calibrate(self, batch: Batch) -> None:
+        """Set buffers and starting weights from a large batch of pixels, before the first step."""
+        for phase in self.phases:
+            for module in self.get_submodule(phase.network).modules():
+                if isinstance(module, Standardise):
+                    module.calibrate(batch.text)
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        """[B, C, H, W] in [-1, 1]. `negative` has one row: by default, the empty caption."""
+        raise NotImplementedError
+
+    def illustrate(self, batch: Batch, sampling: Sampling) -> Tensor:
+        """What to show of the training's progress, given real images and their captions."""
+        return self.sample(batch.text, batch.empty, batch.noise, sampling)
+
+    def held_out_loss(self, batch: Batch) -> Tensor | None:
+        """A loss that falls as the model improves, if the method has one."""
+        return None

@@ -1,0 +1,1 @@
+"""Plain `nn.Module`s. Images are [B, C, H, W] in channels-last memory."""

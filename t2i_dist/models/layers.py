@@ -1,0 +1,107 @@
+"""The building blocks that all networks share."""
+
+import math
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Skip = Literal["add", "concat"]
+
+
+class Conv(nn.Module):
+    """A convolution, plain or transposed, that always runs channels-last.
+
+    DeepSpeed flattens parameters and cannot hold channels-last ones. So the weight is stored as a
+    contiguous [O, H, W, I], and its permuted view is the channels-last [O, I, H, W].
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 3,
+        stride: int = 1,
+        padding: int | None = None,
+        *,
+        transposed: bool = False,
+        bias: bool = True,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.stride, self.transposed = stride, transposed
+        self.padding = (kernel - stride + 1) // 2 if padding is None else padding
+        first, last = (inputs, outputs) if transposed else (outputs, inputs)
+        fan_in = inputs * kernel**2 / (stride**2 if transposed else 1)
+        self.weight = nn.Parameter(torch.randn(first, kernel, kernel, last) * gain / fan_in**0.5)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+
+    def forward(self, x: Tensor, side: int | None = None) -> Tensor:
+        """`side` picks a transposed convolution's output size, which its stride leaves open."""
+        x, weight = x.to(memory_format=torch.channels_last), self.weight.permute(0, 3, 1, 2)
+        if not self.transposed:
+            return F.conv2d(x, weight, self.bias, self.stride, self.padding)
+        least = (x.shape[-1] - 1) * self.stride + weight.shape[-1] - 2 * self.padding
+        extra = 0 if side is None else side - least
+        return F.conv_transpose2d(x, weight, self.bias, self.stride, self.padding, extra)
+
+
+class Linear(nn.Linear):
+    """Starts out keeping its input's variance, times `gain` squared."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> None:
+        self.gain = gain
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.gain / self.in_features**0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class FourierFeatures(nn.Module):
+    """Times [B] to sines and cosines [B, width] of fixed random frequencies, in fp32."""
+
+    frequencies: Tensor
+
+    def __init__(self, width: int, scale: float) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.randn(width // 2) * scale * 2 * math.pi)
+
+    def forward(self, time: Tensor) -> Tensor:
+        angles = time.float()[:, None] * self.frequencies
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+class Attention(nn.Module):
+    """Queries [B, N, width] attend to a context [B, L, context] wherever its mask [B, L] is set."""
+
+    def __init__(self, width: int, context: int, heads: int = 1, gain: float = 1.0) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = Linear(width, width, bias=False)
+        self.key_value = Linear(context, 2 * width, bias=False)
+        self.out = Linear(width, width, gain)
+
+    def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(x), *self.key_value(context).chunk(2, dim=-1))
+        )
+        allowed = None if mask is None else mask[:, None, None]
+        mixed = F.scaled_dot_product_attention(query, key, value, allowed)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def to_tokens(x: Tensor) -> Tensor:
+    """[B, C, H, W] to [B, H * W, C]: only a view, in channels-last memory."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def to_map(tokens: Tensor, side: int) -> Tensor:
+    return tokens.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+
+
+def join(x: Tensor, skipped: Tensor, skip: Skip) -> Tensor:
+    return x + skipped if skip == "add" else torch.cat([x, skipped], dim=1)

@@ -1,0 +1,105 @@
+"""From a model file and prompts to images."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from t2i_dist import hardware, model_file, pictures, seeds
+from t2i_dist.config import Sampling, validate
+from t2i_dist.data.loader import to_pixels
+from t2i_dist.errors import UserError
+from t2i_dist.model_file import ModelFile
+from t2i_dist.text import prompts as prompt_cache
+from t2i_dist.text.features import Features, Text
+
+PIXELS_A_BATCH = {"cpu": 100_000, "cuda": 2_000_000}  # on a CPU, what stays in its caches
+MAX_IMAGES = 10_000_000
+
+
+def image_seeds(prompts: Sequence[str], seed: int) -> list[int]:
+    """An image's index counts the earlier images of the same prompt, and no others."""
+    seen: Counter[str] = Counter()
+    found = []
+    for prompt in prompts:
+        found.append(seeds.derive("image", seed, prompt, seen[prompt]))
+        seen[prompt] += 1
+    return found
+
+
+class Pipeline:
+    def __init__(self, model: ModelFile, device: torch.device, precision: str = "auto") -> None:
+        self.card, self.device = model.card, device
+        self.bf16 = hardware.uses_bf16(precision, device)
+        self.method = model.method().to(device)
+        self.prompts = prompt_cache.Prompts(device, model.prompts)
+        self.batch_size = max(1, PIXELS_A_BATCH[device.type] // self.card.blueprint.shape.size**2)
+
+    @classmethod
+    def load(cls, run: str | PathLike[str], device: str | None, precision: str) -> "Pipeline":
+        where = torch.device(device) if device else hardware.default_device()
+        return cls(model_file.read(Path(run)), where, precision)
+
+    def generate(
+        self,
+        prompts: str | Sequence[str],
+        seed: int = 0,
+        *,
+        steps: int | None = None,
+        guidance: float | None = None,
+        negative: str = "",
+    ) -> list[Image.Image]:
+        """An image for each prompt. Repeat a prompt to get several different images of it.
+
+        `steps` and `guidance` default to the recipe's. Guidance steers away from `negative`.
+        """
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        return list(self.stream(listed, seed, self.sampling(steps, guidance, negative), negative))
+
+    def sampling(self, steps: int | None, guidance: float | None, negative: str = "") -> Sampling:
+        """The model's defaults with these changes. One that would be ignored is an error."""
+        defaults = self.card.blueprint.sample.model_dump()
+        asked = {"steps": steps, "guidance": guidance, "negative": negative or None}
+        changes = {k: v for k, v in asked.items() if v is not None and v != defaults.get(k)}
+        if unknown := [name for name in changes if name not in self.method.sampler_options]:
+            method = self.card.blueprint.method
+            raise UserError(f"A model of the method {method} has no use for `{unknown[0]}`.")
+        changes.pop("negative", None)
+        sampling = validate(Sampling, defaults | changes)
+        if negative and sampling.guidance == 1:
+            raise UserError("A negative prompt acts through guidance. Set the guidance above 1.")
+        return sampling
+
+    def stream(
+        self, prompts: Sequence[str], seed: int, sampling: Sampling, negative: str = ""
+    ) -> Iterator[Image.Image]:
+        if len(prompts) > MAX_IMAGES:
+            raise UserError(f"{len(prompts):,} images are asked for; the limit is {MAX_IMAGES:,}.")
+        for prompt in (*prompts, negative):
+            prompt_cache.check(prompt)
+        numbers = image_seeds(prompts, seed)
+        [against] = self.prompts.features([negative])
+        for start in range(0, len(prompts), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            pixels = self.draw(
+                self.prompts.features(prompts[rows]), numbers[rows], sampling, against
+            )
+            yield from map(pictures.to_pil, pixels.cpu().numpy())
+
+    @torch.no_grad()
+    def draw(
+        self,
+        captions: Sequence[Features],
+        numbers: Sequence[int],
+        sampling: Sampling,
+        negative: Features,
+    ) -> Tensor:
+        """One batch, with a seed for each image, as uint8 [B, H, W, C] on the device."""
+        text, against = (Text.pad(rows).to(self.device) for rows in (captions, [negative]))
+        noise = seeds.Noise.for_images(numbers, self.device)
+        with hardware.autocast(self.device, self.bf16):
+            return to_pixels(self.method.sample(text, against, noise, sampling))

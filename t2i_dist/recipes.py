@@ -1,0 +1,96 @@
+"""From a recipe's name or file, and the command line's overrides, to a checked config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from t2i_dist.config import Config, suggest, validate
+from t2i_dist.errors import UserError
+from t2i_dist.methods import METHODS
+
+RECIPES = Path(__file__).with_name("configs")
+DEFAULT = "diffusion"
+
+
+def find(name: str, folder: Path, kind: str, beside: Path = Path()) -> Path:
+    """A shipped file by its bare name, or else the user's own by its path."""
+    shipped = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    if name in shipped:
+        return shipped[name]
+    if not (beside / name).is_file():
+        raise UserError(f"There is no {kind} or file named {name}. {suggest(name, list(shipped))}")
+    return beside / name
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """`${...}` in a value stays text."""
+    try:
+        values = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML in UTF-8: {reason}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold settings, as lines of `key: value`.")
+    return {str(key): value for key, value in values.items()}
+
+
+def _assign(values: dict[str, Any], key: str, value: object) -> None:
+    """Set a dotted key. A mapping is merged into what is there."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _assign(values, f"{key}.{name}", inner)
+        return
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    values[last] = value
+
+
+def _inherit(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in heirs:
+        raise UserError(f"{path} is its own base.")
+    own = read_yaml(path)
+    base = own.pop("base", None if "method" in own else DEFAULT)
+    values = {}
+    if base is not None:
+        values = _inherit(find(str(base), RECIPES, "recipe", path.parent), (*heirs, path.resolve()))
+    for key, value in own.items():
+        _assign(values, key, value)
+    return values
+
+
+def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
+    path = find(name, RECIPES, "recipe")
+    values = {"recipe": path.stem, **_inherit(path)}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise UserError(f"Write settings as key=value, not {override!r}; a recipe is --config.")
+        _assign(values, key, value)  # as text: the schema knows which type it should be
+    if isinstance(values.setdefault("run", {}), dict):
+        values["run"].setdefault("dir", f"runs/{values['recipe']}")
+    return parse(values)
+
+
+def parse(values: object) -> Config:
+    """Check a whole config, and fill in every default, the method's included."""
+    config = validate(Config, values)
+    if config.method not in METHODS:
+        hint = suggest(config.method, list(METHODS))
+        raise UserError(f"There is no method {config.method}. {hint}")
+    method = METHODS[config.method]
+    if method.teachers and not config.teacher:
+        raise UserError(
+            f"{config.recipe} builds on a run of the method {' or '.join(method.teachers)}. "
+            "Train one, and name its folder with teacher=RUN."
+        )
+    if config.teacher and not method.teachers:
+        raise UserError(f"{config.recipe} takes no teacher. Leave that setting out.")
+    model = validate(method.Settings, config.model, "model.")
+    return config.model_copy(update={"model": model.model_dump(mode="json")})

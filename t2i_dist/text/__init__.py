@@ -1,0 +1,1 @@
+"""CLIP's text tower, and the caches that spare running it."""

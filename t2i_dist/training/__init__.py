@@ -1,0 +1,1 @@
+"""The one training loop, and all that keeps a run safe."""

@@ -1,0 +1,115 @@
+"""The progress bar and TensorBoard. Figures wait on the device, and are fetched in one go."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from t2i_dist import files, pictures, progress
+from t2i_dist.config import Config
+from t2i_dist.errors import SharedError
+from t2i_dist.training import run_folder
+from t2i_dist.world import World
+
+GIVE_UP_AFTER = 10  # skipped steps in a row
+SECONDS = "time/training_seconds"
+
+
+class Monitor:
+    def __init__(self, config: Config, world: World, step: int, seconds: float) -> None:
+        """`step` and `seconds` are what the run has behind it."""
+        self.config, self.world, self.folder = config, world, Path(config.run.dir)
+        self.writer = None
+        if world.leads:
+            # What a killed job logged after its last checkpoint is hidden, and logged anew.
+            self.writer = SummaryWriter(self.folder / run_folder.TENSORBOARD, purge_step=step + 1)
+            text = run_folder.to_yaml(config).replace("\n", "\n    ")
+            self.writer.add_text("config", f"    {text}", step + 1)  # indented, it stays plain text
+        self.bar = progress.bar(
+            "Training", config.train.steps, "steps", initial=step, show=world.leads
+        )
+        self.waiting: list[tuple[int, str, Tensor]] = []
+        self.skipped_in_a_row: Counter[str] = Counter()
+        self.step, self.seconds, self.clock = step, seconds, time.perf_counter()
+
+    def record(self, step: int, figures: Mapping[str, Tensor]) -> None:
+        self.waiting += [(step, name, value) for name, value in figures.items()]
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        if self.writer:
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, step)
+
+    def flush(self, step: int, give_up_after: int = GIVE_UP_AFTER) -> None:
+        """Log all steps up to this one, and stop a run that cannot go on. A collective."""
+        if self.waiting:
+            self._fetch(step)
+        if max(self.skipped_in_a_row.values(), default=0) >= give_up_after:
+            raise SharedError(
+                f"Stopped at step {step}: the loss or its gradient is no longer finite. "
+                "No such step changed the weights or was saved.\n"
+                "Start a new run with a lower optim.lr, or with engine.precision=fp32."
+            )
+
+    def _fetch(self, step: int) -> None:
+        stacked = torch.stack([value.float() for *_, value in self.waiting]).cpu()
+        means = (self.world.add(stacked) / self.world.size).tolist()
+        losses = {}
+        for (when, name, _), value in zip(self.waiting, means, strict=True):
+            self.scalars(when, {name: value})
+            kind, _, subject = name.partition("/")
+            if kind == "loss":
+                losses[subject] = f"{value:.3g}"
+            elif math.isfinite(value):
+                self.skipped_in_a_row[subject] = 0
+            else:
+                self.skipped_in_a_row[subject] += 1
+                if self.skipped_in_a_row[subject] == 1 and self.world.leads:
+                    self.bar.write(f"Step {when} of the {subject} was not finite, and was skipped.")
+        self.waiting.clear()
+        elapsed = time.perf_counter() - self.clock
+        self.seconds += elapsed
+        speed = (step - self.step) * self.config.train.batch_size / elapsed
+        device = self.world.device
+        memory = psutil.Process().memory_info().rss
+        if device.type == "cuda":
+            memory = torch.cuda.max_memory_allocated(device)
+        self.scalars(
+            step,
+            {"speed/images_per_second": speed, "memory/gib": memory / 2**30, SECONDS: self.seconds},
+        )
+        self.bar.set_postfix(losses, refresh=False)
+        self.bar.update(step - self.step)
+        self.step = step
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """After saving or scoring, which are not training time."""
+        self.clock = time.perf_counter()
+
+    def picture(self, step: int, grid: Image.Image) -> None:
+        files.write(picture_path(self.folder, step), pictures.png(grid))
+        if self.writer:
+            self.writer.add_image("samples", np.asarray(grid), step, dataformats="HWC")
+
+    def sync(self) -> None:
+        """Before a checkpoint: the steps that it covers will not be logged again."""
+        if self.writer:
+            self.writer.flush()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.writer:
+            self.writer.close()
+
+
+def picture_path(folder: Path, step: int) -> Path:
+    return folder / run_folder.SAMPLES / f"step-{step:08d}.png"

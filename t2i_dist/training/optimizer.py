@@ -1,0 +1,125 @@
+"""Fused AdamW, with Muon for hidden convolutions, on whatever pieces of the weights a rank holds.
+
+The state is kept by parameter name, so it is the same at every ZeRO stage. Clipping, and skipping a
+step that is not finite, both happen on the device, and the host never waits for the answer.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from t2i_dist.config import Optim
+from t2i_dist.training.layout import Piece
+from t2i_dist.world import World
+
+EPSILON = 1e-8
+NARROWEST_HIDDEN = 8  # channels; a convolution with fewer on one side touches the image itself
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients
+NEWTON_SCHULZ_STEPS = 5
+
+
+def is_hidden_convolution(shape: torch.Size) -> bool:
+    return len(shape) == 4 and min(shape[0], shape[-1]) >= NARROWEST_HIDDEN
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in [N, rows, columns] towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    a, b, c = NEWTON_SCHULZ
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + EPSILON)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimizer(torch.optim.AdamW):
+    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: Optim) -> None:
+        super().__init__(list(parameters.values()), lr=settings.lr, fused=True)
+        self.settings = settings
+        self.rate = 1.0  # multiplies both learning rates
+        self.matrices = {
+            name: parameter.shape
+            for name, parameter in parameters.items()
+            if settings.muon_lr and is_hidden_convolution(parameter.shape)
+        }
+
+    def attach(self, pieces: list[Piece], sharded_over: World | None, device: torch.device) -> None:
+        """Call once DeepSpeed has laid the weights out."""
+        self.pieces = {piece.name: piece for piece in pieces}
+        self.world = sharded_over
+        self.weights = {piece.name: piece.of(piece.flat) for piece in pieces}
+        self.momentum = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.variance = {
+            name: torch.zeros_like(weight)
+            for name, weight in self.weights.items()
+            if name not in self.matrices
+        }
+        self.updates = torch.zeros((), device=device)  # skipped steps do not count
+        self.norm = self.not_a_number = torch.full((), torch.nan, device=device)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        gradients = {name: piece.of(piece.flat.grad) for name, piece in self.pieces.items()}  # type: ignore[arg-type]
+        norms = torch._foreach_norm([*gradients.values(), self.updates * 0])  # a rank may hold none
+        squares = torch.stack(norms).square().sum()
+        self.norm = (self.world.add(squares) if self.world else squares).sqrt()
+        finite = self.norm.isfinite().float()
+        clip = self.settings.clip or torch.inf
+        divisor = (self.norm / clip).nan_to_num(1, 1).clamp(min=1)
+        self.updates += finite
+        if self.matrices:
+            self._muon({n: g for n, g in gradients.items() if n in self.matrices}, finite, divisor)
+        if names := list(self.variance):
+            torch._fused_adamw_(
+                [self.weights[name] for name in names],
+                [gradients[name] for name in names],
+                [self.momentum[name] for name in names],
+                [self.variance[name] for name in names],
+                [],
+                [self.updates] * len(names),
+                lr=self.settings.lr * self.rate,
+                beta1=self.settings.betas[0],
+                beta2=self.settings.betas[1],
+                weight_decay=self.settings.weight_decay,
+                eps=EPSILON,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=divisor if self.settings.clip else None,
+                found_inf=1 - finite,
+            )
+
+    def _muon(self, gradients: dict[str, Tensor], finite: Tensor, divisor: Tensor) -> None:
+        """Nesterov momentum on the pieces; then whole matrices, which the ranks put together."""
+        beta = self.settings.betas[0]
+        sizes = [shape.numel() for shape in self.matrices.values()]
+        flat = finite.new_zeros(sum(sizes))
+        whole = dict(zip(self.matrices, flat.split(sizes), strict=True))
+        own = {name: self.pieces[name].within(whole[name]) for name in gradients}
+        if directions := list(own.values()):
+            momenta = [self.momentum[name] for name in own]
+            torch._foreach_copy_(directions, list(gradients.values()))
+            flat.nan_to_num_(0, 0, 0).mul_(finite / divisor)
+            torch._foreach_mul_(momenta, 1 - (1 - beta) * finite)
+            torch._foreach_add_(momenta, directions, alpha=1 - beta)
+            torch._foreach_lerp_(directions, momenta, beta)
+        if self.world:
+            self.world.add(flat)
+        by_shape = defaultdict(list)
+        for name in own:
+            by_shape[self.matrices[name]].append(name)
+        for shape, names in by_shape.items():
+            stacked = torch.stack([whole[name] for name in names]).view(len(names), shape[0], -1)
+            torch._foreach_copy_(
+                [whole[n] for n in names], orthogonalise(stacked).flatten(1).unbind()
+            )
+        if directions:
+            weights = [self.weights[name] for name in own]
+            if decay := self.settings.lr * self.rate * self.settings.weight_decay:
+                torch._foreach_mul_(weights, 1 - decay * finite)
+            flat.mul_(finite)
+            torch._foreach_add_(weights, directions, alpha=-self.settings.muon_lr * self.rate)

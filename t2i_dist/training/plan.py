@@ -1,0 +1,103 @@
+"""How the work is laid out on this hardware: the settings that were `auto`, decided."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from t2i_dist import hardware
+from t2i_dist.config import Config
+from t2i_dist.data.loader import Batch
+from t2i_dist.errors import UserError
+from t2i_dist.methods.base import Method
+from t2i_dist.world import World, part
+
+CPU_ACTIVATIONS = 256 << 20  # bytes; larger micro-batches only fall out of the caches
+GPU_ACTIVATIONS = 0.4  # of its memory
+# Compiling takes about a minute. It pays when a rank has this many bytes of activations ahead.
+WORTH_COMPILING = {"cpu": 5e11, "cuda": 2e13}
+TINY_SHARE = 128 * 28**2  # pixels a step, under which a GPU only waits for its host
+
+
+@dataclass(frozen=True)
+class Plan:
+    stage: int
+    bf16: bool
+    compile: bool
+    parts: list[range]  # this rank's rows of the global batch, a range for each micro-batch
+    weights: list[float]  # of each part's mean loss, given that DeepSpeed averages over ranks
+
+    def describe(self, world: World) -> str:
+        return (
+            f"{world.size} {world.device.type.upper()} rank{'s' * (world.size > 1)}, "
+            f"ZeRO stage {self.stage}, {'bf16' if self.bf16 else 'fp32'}"
+            + ", compiled" * self.compile
+            + f", {len(self.parts)} micro-batches a step" * (len(self.parts) > 1)
+        )
+
+
+def activation_bytes(method: Method, probe: Batch) -> float:
+    """What the hungriest phase keeps for its backward pass, for each sample, in fp32."""
+    weights = {tensor.untyped_storage().data_ptr() for tensor in method.state_dict().values()}
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    most = 0
+    for phase in method.phases:
+        network = method.get_submodule(phase.network).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            phase.loss(probe)
+        network.requires_grad_(False)
+        most = max(most, sum(kept.values()))
+        kept.clear()
+    return most / len(probe.images)
+
+
+def check_ranks(config: Config, ranks: int) -> None:
+    if config.train.batch_size < ranks:
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} is the global batch, and leaves some of "
+            f"the {ranks} ranks without a sample. Raise it, or use fewer ranks."
+        )
+
+
+def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
+    device, batch = world.device, config.train.batch_size
+    stage = config.engine.zero_stage
+    if stage == "auto":
+        stage = 0 if world.size == 1 else 1
+    micro_batch = config.train.micro_batch
+    if micro_batch == "auto":
+        room: float = CPU_ACTIVATIONS
+        if device.type == "cuda":
+            room = GPU_ACTIVATIONS * torch.cuda.get_device_properties(device).total_memory
+        micro_batch = max(2, int(room / bytes_a_sample))
+    # Every rank takes as many micro-steps as the others, and none is empty.
+    count = min(-(-batch // (world.size * micro_batch)), batch // world.size)
+    count = max(world.gather(count))
+    parts = [part(batch, world.rank * count + n, world.size * count) for n in range(count)]
+    wanted = config.engine.compile
+    if wanted == "auto":
+        work = bytes_a_sample * batch * config.train.steps / world.size
+        wanted = stage < 3 and work > WORTH_COMPILING[device.type]  # stage 3 breaks the graph
+    compiles = wanted and all(world.gather(bool(shutil.which(os.environ.get("CXX", "g++")))))
+    if config.engine.compile is True and not compiles:
+        world.say("There is no C++ compiler, so the networks run uncompiled.")
+    bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
+    return Plan(stage, bf16, compiles, parts, [len(rows) * world.size / batch for rows in parts])
+
+
+def advice(config: Config, world: World, size: int) -> str | None:
+    share = config.train.batch_size // world.size
+    if world.device.type != "cuda" or share * size**2 >= TINY_SHARE:
+        return None
+    return (
+        f"Each GPU gets only {share} small images a step, and will mostly wait. "
+        "The recipes diffusion-a100 and dcgan-a100 are sized for a node of 8 GPUs."
+    )
