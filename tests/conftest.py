@@ -1,0 +1,116 @@
+import gzip
+import os
+import signal
+import struct
+
+import jobs
+import numpy as np
+import pytest
+import torch
+
+from t2i_dist import files, signals
+from t2i_dist.data.prepare import MNIST
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # as in the jobs that the tests start, whose bits are compared
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, build)` is a folder that `build` fills, once for all of pytest's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "once"
+
+    def get(name, build):
+        with files.lock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                build(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(once):
+    """Our own caches start empty; pretrained weights stay where they were downloaded."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ["HF_HOME"] = HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(once("cache", lambda folder: folder.mkdir()))
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(request, monkeypatch):
+    """Undo what a command does to its process. Only tests marked `gpu` see a GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    handlers = {number: signal.getsignal(number) for number in signals.STOPS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    signals.received.clear()
+
+
+def read_mnist(prefix):
+    images, labels = (
+        np.frombuffer(gzip.decompress((MNIST / f"{prefix}-{name}-ubyte.gz").read_bytes()), np.uint8)
+        for name in ("images-idx3", "labels-idx1")
+    )
+    return images[16:].reshape(-1, 28, 28), labels[8:]
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """MNIST's test images and labels."""
+    return read_mnist("t10k")
+
+
+@pytest.fixture(scope="session")
+def tiny_source(once, digits):
+    """IDX files of 0s, 1s and 2s: 200 to train on, and 120 to test."""
+
+    def build(folder):
+        folder.mkdir()
+        images, labels = (array[digits[1] < 3] for array in digits)
+        for prefix, rows in [("train", slice(200)), ("t10k", slice(200, 320))]:
+            count = len(labels[rows])
+            header = struct.pack(">4I", 0x803, count, 28, 28)
+            (folder / f"{prefix}-images-idx3-ubyte").write_bytes(header + images[rows].tobytes())
+            header = struct.pack(">2I", 0x801, count)
+            (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(header + labels[rows].tobytes())
+
+    return once("tiny-source", build)
+
+
+@pytest.fixture(scope="session")
+def tiny_data(once, tiny_source, private_cache):
+    def build(folder):
+        assert jobs.command("prepare", tiny_source, "--out", folder) == 0
+
+    return once("tiny-data", build)
+
+
+@pytest.fixture(scope="session")
+def trained(once, tiny_data):
+    """`trained(recipe)` is a finished tiny run, which tests must not change."""
+
+    def get(recipe):
+        def build(folder):
+            jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 1), *arguments(recipe, folder)]))
+
+        return once(f"run-{recipe}", build)
+
+    def arguments(recipe, folder):
+        return jobs.train_arguments(recipe, tiny_data, folder, "checkpoint.every=2")
+
+    return get

@@ -1,0 +1,123 @@
+"""Tiny jobs, in this process or under torchrun, and what they leave behind."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors import safe_open
+
+from t2i_dist import cli, model_file
+from t2i_dist.training.checkpoints import Checkpoint
+
+TINY_UNET = ["model.width=8", "model.core_width=16", "model.text_width=8", "model.embedding_width=8"]
+TINY_GAN = ["model.width=8", "model.discriminator_width=8", "model.text_width=8"]
+TINY = {
+    "diffusion": [*TINY_UNET, "sample.steps=2"],
+    "dcgan": TINY_GAN,
+    "paper-diffusion": ["model.widths=8,8,16,16", "sample.steps=2"],
+    "paper-dcgan": TINY_GAN,
+    "paper-dcgan-noisy": TINY_GAN,
+}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+DEADLINE = 300  # seconds; only a hang reaches it
+
+
+def overrides(recipe, data, folder, *extra, steps=6):
+    common = [f"data.dir={data}", f"run.dir={folder}", f"train.steps={steps}", "train.batch_size=10"]
+    return [*TINY[recipe], *common, "optim.warmup=2", "engine.precision=fp32", *extra]
+
+
+def train_arguments(recipe, data, folder, *extra, steps=6):
+    """What follows `t2i-dist train`."""
+    return ["--config", recipe, *overrides(recipe, data, folder, *extra, steps=steps)]
+
+
+def command(*arguments):
+    """Run `t2i-dist` in this process, and return its exit status."""
+    try:
+        cli.main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def train(recipe, data, folder, *extra, steps=6):
+    assert command("train", *train_arguments(recipe, data, folder, *extra, steps=steps)) == 0
+    return Path(folder)
+
+
+def launcher(module, ranks, *options):
+    """The start of a command line: `python -m module`, or the same under torchrun."""
+    if ranks == 1 and not options:
+        return [sys.executable, "-m", module]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*torchrun, *local, *options, "-m", module]
+
+
+def start(line, cwd=None, **environment):
+    tests = str(Path(__file__).parent)
+    return subprocess.Popen(
+        [str(word) for word in line],
+        cwd=cwd,
+        env={**os.environ, **ONE_THREAD, "PYTHONPATH": tests, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def kill(process):
+    """SIGKILL for a job that we started, and for its ranks."""
+    if process.poll() is None:
+        parent = psutil.Process(process.pid)
+        victims = [parent, *parent.children(recursive=True)]
+        for victim in victims:
+            if victim.is_running():
+                victim.kill()
+    process.wait()
+
+
+def finish(process, status=0):
+    """The job's output. `status=None` accepts any failure."""
+    try:
+        output, _ = process.communicate(timeout=DEADLINE)
+    finally:
+        kill(process)
+    assert process.returncode != 0 if status is None else process.returncode == status, output
+    return output
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert process is None or process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def checkpoints(folder):
+    return sorted(Path(folder).glob("checkpoints/step-*"))
+
+
+def state(checkpoint):
+    """Every tensor of a checkpoint, or of a run's last one, whole and flat."""
+    folder = (checkpoints(checkpoint) or [Path(checkpoint)])[-1]
+    lengths = {}
+    for shard in folder.glob("*.safetensors"):
+        with safe_open(shard, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                name = key.rpartition("@")[0]
+                lengths[name] = lengths.get(name, 0) + file.get_slice(key).get_shape()[0]
+    saved = Checkpoint(folder)
+    return {name: saved.read(name, 0, length) for name, length in lengths.items()}
+
+
+def assert_same_run(folder, reference, tolerance=0.0):
+    """Weights, averages and optimizer state, and the model file; bit for bit by default."""
+    for read in (state, lambda run: dict(model_file.read(Path(run)).weights)):
+        torch.testing.assert_close(read(folder), read(reference), rtol=tolerance, atol=tolerance)
