@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import click
 
 from t2i_dist import signals
+from t2i_dist.cluster.command import submit
 from t2i_dist.errors import SharedError, explain
 
 PATH = click.Path(path_type=Path)
@@ -40,6 +41,9 @@ metrics_option = click.option(
 @click.version_option(package_name="t2i-dist")
 def commands() -> None:
     """Train, sample and score text-to-image models, on a laptop or a cluster."""
+
+
+commands.add_command(recipe_option(submit))
 
 
 @commands.command()

@@ -1,0 +1,1 @@
+"""Submitting jobs to Slurm, or to this machine. See docs/slurm.md."""
