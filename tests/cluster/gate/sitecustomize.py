@@ -1,0 +1,26 @@
+"""Holds a job at known points until a signal comes, so that none can miss a run of a few steps.
+
+On PYTHONPATH, it makes the rank that commits a file or folder named in HOLD_AT leave a mark
+beside it, and wait.
+"""
+
+import os
+import time
+from pathlib import Path
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Slurm overrides what the tests set
+real_replace = os.replace
+
+
+def replace(source, target, **options):
+    real_replace(source, target, **options)
+    if Path(target).name in os.environ.get("HOLD_AT", "").split(","):
+        from t2i_dist import signals
+
+        Path(target).with_name(f"held-{Path(target).name}").touch()
+        deadline = time.monotonic() + 600
+        while not signals.received and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+os.replace = replace
