@@ -3,15 +3,16 @@ method: flow
 data:
   caption_dropout: 0.1
 train:
-  steps: 3000
-  batch_size: 64
+  steps: 2800
+  batch_size: 96
 optim:
-  lr: 2.0e-3
-  muon_lr: 0.025
+  lr: 2.5e-3
+  muon_lr: 0.03
   clip: 1.0
   warmup: 50
   decay: 0.8
   ema: 0.1
 sample:
   steps: 12
-  guidance: 1.5
+  guidance: 1.8
+  guided_times: [0.45, 0.85]

@@ -9,7 +9,11 @@ model:
   text_scale: 1.0
   width: 64
   discriminator_width: 64
+  discriminator_hidden: 0
+  discriminator_rate: 1.0
+  lean: false
   head: join
+  group: 1
   discriminator_norm: true
   instance_noise: 0.0
   pixel_weight: 1.0

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,8 +26,6 @@ recipe_option = click.option(
 )  # fmt: skip
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 seed_option = click.option("--seed", type=int, default=0, show_default=True)
-steps_option = click.option("--steps", type=int, help="Sampling steps.  [default: the recipe's]")
-guidance_option = click.option("--guidance", type=float, help="1 is none.  [default: the recipe's]")
 precision_option = click.option(
     "--precision", type=click.Choice(["auto", "bf16", "fp32"]), default="auto", show_default=True
 )
@@ -35,6 +34,20 @@ metrics_option = click.option(
     "--metrics", default="", metavar="A,B",
     help="Of accuracy, novelty, is, fid, kid, precision, recall and clip.",
 )  # fmt: skip
+
+
+SAMPLER = {
+    "steps": (int, "Sampling steps."),
+    "guidance": (float, "Classifier-free guidance; 1 is none."),
+    "discriminator_guidance": (float, "For a `guide` model; 0 is none."),
+}
+
+
+def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (kind, text) in reversed(SAMPLER.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, type=kind, help=f"{text}  [default: the recipe's]")(command)
+    return command
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -88,8 +101,7 @@ def train(recipe: str, overrides: tuple[str, ...]) -> None:
 @click.option("--count", type=COUNT, default=1, show_default=True, help="Images for each prompt.")
 @seed_option
 @click.option("--negative", "--negative-prompt", default="", help="What to steer away from.")
-@guidance_option
-@steps_option
+@sampler_options
 @precision_option
 @click.option("--out", type=PATH, required=True, help="The folder for the images.")
 def sample(
@@ -99,10 +111,9 @@ def sample(
     count: int,
     seed: int,
     negative: str,
-    guidance: float | None,
-    steps: int | None,
     precision: str,
     out: Path,
+    **sampler: float | None,
 ) -> None:
     """Make images from prompts. RUN is a run's folder, or its model.safetensors."""
     if not prompts and not prompt_file:
@@ -112,7 +123,7 @@ def sample(
     hardware.tune()
     listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
     pipeline = load(run, precision=precision)
-    settings = pipeline.sampling(steps, guidance, negative)
+    settings = pipeline.sampling(sampler, negative)
     grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
     print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")
 
@@ -129,8 +140,7 @@ def sample(
     help="2015 is the network of published scores; FILE holds its weights.",
 )  # fmt: skip
 @seed_option
-@guidance_option
-@steps_option
+@sampler_options
 @precision_option
 @click.option("--json", "out", type=PATH, help="Also write the scores to this file.")
 def evaluate(
@@ -144,7 +154,8 @@ def evaluate(
         with ranks.together():
             chosen = config.parse_metrics(metrics)
         options = evaluator.Options(chosen, inception, precision)
-        job.run(job.Request(**request, options=options), out, ranks)
+        sampler = {name: request.pop(name) for name in SAMPLER}
+        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks)
 
 
 @commands.command()
@@ -158,7 +169,7 @@ def report(
 ) -> None:
     """Compare runs on one self-contained page.
 
-    It shows the scores that `evaluate` has left in each run, and computes quick ones that are missing.
+    It shows the scores that `evaluate` left in each run, and computes quick ones that it lacks.
     """
     from t2i_dist import config, hardware
     from t2i_dist.report import page
@@ -195,6 +206,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command, and turn a user's mistake into a short message."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated")  # DeepSpeed's calls
     try:
         commands.main(arguments, "t2i-dist", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

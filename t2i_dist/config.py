@@ -95,12 +95,15 @@ class Evaluate(Section):
 class Sampling(Section):
     steps: Annotated[int, Field(ge=1, le=MAX_SAMPLING_STEPS)] = 1
     guidance: Annotated[float, Field(ge=0, le=100)] = 1.0
+    guided_times: Annotated[tuple[Share, Share], Listed] = (0.0, 1.0)
+    discriminator_guidance: Annotated[float, Field(ge=0, le=100)] = 0.0
 
 
 class Config(Section):
     recipe: Name
     method: Name
     teacher: Name | None = None
+    start_from: Name | None = None
     run: Run
     data: Data = Data()
     model: dict[str, Any] = Field(default_factory=dict)  # the method has the schema

@@ -1,7 +1,7 @@
 """From a model file and prompts to images."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -49,21 +49,21 @@ class Pipeline:
         prompts: str | Sequence[str],
         seed: int = 0,
         *,
-        steps: int | None = None,
-        guidance: float | None = None,
         negative: str = "",
+        **settings: float | None,
     ) -> list[Image.Image]:
         """An image for each prompt. Repeat a prompt to get several different images of it.
 
-        `steps` and `guidance` default to the recipe's. Guidance steers away from `negative`.
+        The `settings` are `steps`, `guidance` and `discriminator_guidance`, and default to the
+        recipe's. Guidance steers away from `negative`.
         """
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        return list(self.stream(listed, seed, self.sampling(steps, guidance, negative), negative))
+        return list(self.stream(listed, seed, self.sampling(settings, negative), negative))
 
-    def sampling(self, steps: int | None, guidance: float | None, negative: str = "") -> Sampling:
+    def sampling(self, settings: Mapping[str, float | None], negative: str = "") -> Sampling:
         """The model's defaults with these changes. One that would be ignored is an error."""
         defaults = self.card.blueprint.sample.model_dump()
-        asked = {"steps": steps, "guidance": guidance, "negative": negative or None}
+        asked = {**settings, "negative": negative or None}
         changes = {k: v for k, v in asked.items() if v is not None and v != defaults.get(k)}
         if unknown := [name for name in changes if name not in self.method.sampler_options]:
             method = self.card.blueprint.method

@@ -38,11 +38,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
-def _assign(values: dict[str, Any], key: str, value: object) -> None:
+def assign(values: dict[str, Any], key: str, value: object) -> None:
     """Set a dotted key. A mapping is merged into what is there."""
     if isinstance(value, dict):
         for name, inner in value.items():
-            _assign(values, f"{key}.{name}", inner)
+            assign(values, f"{key}.{name}", inner)
         return
     *sections, last = key.split(".")
     for section in sections:
@@ -61,7 +61,7 @@ def _inherit(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     if base is not None:
         values = _inherit(find(str(base), RECIPES, "recipe", path.parent), (*heirs, path.resolve()))
     for key, value in own.items():
-        _assign(values, key, value)
+        assign(values, key, value)
     return values
 
 
@@ -72,7 +72,7 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"Write settings as key=value, not {override!r}; a recipe is --config.")
-        _assign(values, key, value)  # as text: the schema knows which type it should be
+        assign(values, key, value)  # as text: the schema knows which type it should be
     if isinstance(values.setdefault("run", {}), dict):
         values["run"].setdefault("dir", f"runs/{values['recipe']}")
     return parse(values)

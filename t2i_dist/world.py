@@ -1,11 +1,13 @@
 """The ranks of a job, and how they agree."""
 
+import atexit
 import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from t2i_dist import hardware
-from t2i_dist.errors import SharedError, UserError, explain
+from t2i_dist.errors import SharedError, explain
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=24)  # for one rank's download or preparing; a dead rank is seen at once
@@ -79,7 +81,7 @@ class World:
         return cast(T, self.gather(result)[0])
 
 
-def _store() -> tuple[Any, int, int]:
+def _store() -> tuple[dist.Store, int, int]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         # DeepSpeed needs a group even when alone, and this one listens on no outside address.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
@@ -87,17 +89,20 @@ def _store() -> tuple[Any, int, int]:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://"))
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        # torchrun keeps its store over a restart, with the dead ranks' addresses in it. Across
+        # nodes the counts of restarts can differ, and the launch scripts ask for a new store.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     return store, rank, size
 
 
-@contextmanager
-def join() -> Iterator[World]:
-    """Join the ranks that torchrun or Slurm started, or be the only one."""
-    hardware.tune()
+@cache
+def _start() -> World:
+    """Once in a process: DeepSpeed remembers the first group that it sees."""
     store, rank, size = _store()
     device = hardware.default_device(int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count() > 1:
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
             raise SharedError(
                 f"This node has more ranks than its {torch.cuda.device_count()} GPUs. "
                 "Lower --nproc_per_node."
@@ -106,13 +111,27 @@ def join() -> Iterator[World]:
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the GPU's number
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    control = dist.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
+    if size == 1:
+        atexit.register(dist.destroy_process_group)
+        return World(device)
+    control: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return World(device, rank, size, control)
+
+
+def _leave(world: World) -> None:
+    if world.size > 1:
+        dist.barrier(world.control)  # leaving before the others can abort them
+        dist.destroy_process_group()
+
+
+@contextmanager
+def join() -> Iterator[World]:
+    """Join the ranks that torchrun or Slurm started, or be the only one."""
+    hardware.tune()
+    world = _start()
     try:
-        yield World(device, rank, size, control)
-    except UserError as error:
-        if isinstance(error, SharedError) or size == 1:
-            dist.destroy_process_group()
+        yield world
+    except SharedError:
+        _leave(world)
         raise
-    if size > 1:
-        dist.barrier(control)  # leaving before the others can abort them
-    dist.destroy_process_group()
+    _leave(world)

@@ -3,11 +3,11 @@ import os
 import signal
 import struct
 
-import jobs
 import numpy as np
 import pytest
 import torch
 
+import jobs
 from t2i_dist import files, signals
 from t2i_dist.data.prepare import MNIST
 
@@ -101,16 +101,38 @@ def tiny_data(once, tiny_source, private_cache):
 
 
 @pytest.fixture(scope="session")
-def trained(once, tiny_data):
-    """`trained(recipe)` is a finished tiny run, which tests must not change."""
+def other_data(once, tiny_source, private_cache):
+    def build(folder):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("t2i_dist.data.phrasings.TOTAL", 0)
+            assert jobs.command("prepare", tiny_source, "--out", folder) == 0
 
-    def get(recipe):
+    return once("other-data", build)
+
+
+@pytest.fixture(scope="session")
+def overrides(once, tiny_data):
+    """`overrides(recipe, folder)` set a recipe to a tiny run, with a teacher if it needs one."""
+
+    def get(recipe, folder, *extra, steps=6):
+        teacher = (
+            [f"teacher={get.trained(jobs.TEACHERS[recipe])}"] if recipe in jobs.TEACHERS else []
+        )
+        return jobs.overrides(recipe, tiny_data, folder, *teacher, *extra, steps=steps)
+
+    def trained(recipe):
         def build(folder):
-            jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 1), *arguments(recipe, folder)]))
+            arguments = ["--config", recipe, *get(recipe, folder, "checkpoint.every=2")]
+            line = [*jobs.launcher("t2i_dist.train", 1), *arguments]
+            jobs.finish(jobs.start(line, CUDA_VISIBLE_DEVICES=""))
 
         return once(f"run-{recipe}", build)
 
-    def arguments(recipe, folder):
-        return jobs.train_arguments(recipe, tiny_data, folder, "checkpoint.every=2")
-
+    get.trained = trained
     return get
+
+
+@pytest.fixture(scope="session")
+def trained(overrides):
+    """`trained(recipe)` is a finished tiny run, which tests must not change."""
+    return overrides.trained

@@ -13,21 +13,38 @@ from safetensors import safe_open
 from t2i_dist import cli, model_file
 from t2i_dist.training.checkpoints import Checkpoint
 
-TINY_UNET = ["model.width=8", "model.core_width=16", "model.text_width=8", "model.embedding_width=8"]
-TINY_GAN = ["model.width=8", "model.discriminator_width=8", "model.text_width=8"]
+TINY_UNET = [
+    "model.width=8",
+    "model.core_width=16",
+    "model.text_width=8",
+    "model.embedding_width=8",
+]
+TINY_JUDGE = ["model.discriminator_width=8", "model.discriminator_hidden=8"]
+TINY_GAN = [*TINY_JUDGE, "model.width=8", "model.text_width=8"]
 TINY = {
     "diffusion": [*TINY_UNET, "sample.steps=2"],
     "dcgan": TINY_GAN,
     "paper-diffusion": ["model.widths=8,8,16,16", "sample.steps=2"],
     "paper-dcgan": TINY_GAN,
     "paper-dcgan-noisy": TINY_GAN,
+    "autoencoder": ["model.width=8"],
+    "latent-diffusion": [*TINY_UNET, "sample.steps=2"],
+    "distill": TINY_JUDGE,
+    "guide": ["model.width=8", "model.hidden_width=8", "model.pool=24", "sample.steps=2"],
 }
+METHODS = [recipe for recipe in TINY if recipe != "paper-dcgan-noisy"]
+TEACHERS = {"latent-diffusion": "autoencoder", "distill": "diffusion", "guide": "diffusion"}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 DEADLINE = 300  # seconds; only a hang reaches it
 
 
 def overrides(recipe, data, folder, *extra, steps=6):
-    common = [f"data.dir={data}", f"run.dir={folder}", f"train.steps={steps}", "train.batch_size=10"]
+    common = [
+        f"data.dir={data}",
+        f"run.dir={folder}",
+        f"train.steps={steps}",
+        "train.batch_size=10",
+    ]
     return [*TINY[recipe], *common, "optim.warmup=2", "engine.precision=fp32", *extra]
 
 
@@ -100,6 +117,11 @@ def wait_for(condition, process=None):
         time.sleep(0.01)
 
 
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def checkpoints(folder):
     return sorted(Path(folder).glob("checkpoints/step-*"))
 
@@ -113,7 +135,7 @@ def state(checkpoint):
             for key in file.keys():  # noqa: SIM118
                 name = key.rpartition("@")[0]
                 lengths[name] = lengths.get(name, 0) + file.get_slice(key).get_shape()[0]
-    saved = Checkpoint(folder)
+    saved = Checkpoint(folder).index()
     return {name: saved.read(name, 0, length) for name, length in lengths.items()}
 
 

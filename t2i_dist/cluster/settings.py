@@ -69,7 +69,7 @@ def resolve(name: str, overrides: Sequence[str] = ()) -> Cluster:
     values = recipes.read_yaml(recipes.find(name, PROFILES, "cluster profile"))
     for override in overrides:
         key, _, value = override.removeprefix("cluster.").partition("=")
-        recipes._assign(values, key, value)
+        recipes.assign(values, key, value)
     cluster = validate(Cluster, values, "cluster.")
     if cluster.local and cluster.nodes > 1:
         raise UserError("This machine is one node. For more ranks, set cluster.ranks_per_node.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class Batch:
     labels: Tensor  # [B]; -1 where there is none, or the caption was dropped
     empty: Text  # the empty caption, in one row
     noise: Noise
-    kept: dict[str, Tensor] = field(default_factory=dict)  # what a phase leaves for the next
+    kept: dict[str, Any] = field(default_factory=dict)  # what a phase leaves for the next
 
 
 class Choice(NamedTuple):

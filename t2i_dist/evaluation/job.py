@@ -1,9 +1,11 @@
 """The `evaluate` command: from a run or a folder to scores, which a run keeps."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from t2i_dist import files, model_file
 from t2i_dist.data.prepared import Prepared
@@ -20,14 +22,14 @@ DEFAULT_COUNT = 2000
 KEPT = "scores.json"
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request:
     target: Path
     data: Path | None = None
     count: int | None = None
     seed: int = 0
-    steps: int | None = None
-    guidance: float | None = None
-    options: Options = Options()
+    options: Options = field(default_factory=Options)
+    sampling: Mapping[str, float | None] = field(default_factory=dict)  # changes to defaults
 
     @property
     def is_run(self) -> bool:
@@ -60,7 +62,7 @@ def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | No
                 model_file.read(request.target), world.device, request.options.precision
             )
             data = data or training_set(pipeline.card)
-            sampling = pipeline.sampling(request.steps, request.guidance)
+            sampling = pipeline.sampling(request.sampling)
             return Generated(
                 pipeline, data, request.count or DEFAULT_COUNT, sampling, request.seed
             ), data
@@ -71,25 +73,28 @@ def _identity(run: Path, data: Prepared) -> str:
     return files.fingerprint([files.seal(model_file.locate(run)), data.fingerprint])
 
 
-def kept_scores(run: Path, data: Prepared) -> dict[str, Score]:
-    """The newest score of each kind that this very model got with its default sampler."""
+def kept_scores(run: Path, data: Prepared) -> dict[int, dict[str, Score]]:
+    """The newest scores that this very model got, by the number of sampling steps."""
     if not (run / KEPT).is_file():
         return {}
     kept = json.loads((run / KEPT).read_bytes())
-    return kept["scores"] if kept["of"] == _identity(run, data) else {}
+    if kept["of"] != _identity(run, data):
+        return {}
+    return {int(steps): scores for steps, scores in kept["by_steps"].items()}
 
 
 def score(request: Request, world: World) -> dict[str, Score]:
+    """A run's folder keeps its scores for the report, unless they are for another guidance."""
     subject, data = open_subject(request, world)
-    plain = request.is_run and request.target.is_dir() and request.steps is request.guidance is None
-    identity = (
-        _identity(request.target, data) if plain and data else None
-    )  # before training moves on
+    changed = {name for name, value in request.sampling.items() if value is not None}
+    keeps = request.is_run and request.target.is_dir() and changed <= {"steps"}
+    identity = data and keeps and _identity(request.target, data)  # before training moves on
     scores = evaluator.evaluate(subject, data, request.options, world)
-    if identity and data and world.leads:
-        merged = kept_scores(request.target, data) | scores
+    if identity and data and world.leads and isinstance(subject, Generated):
+        kept = kept_scores(request.target, data)
+        kept.setdefault(subject.sampling.steps, {}).update(scores)
         with suppress(OSError):  # someone else's run
-            files.write_json(request.target / KEPT, {"of": identity, "scores": merged})
+            files.write_json(request.target / KEPT, {"of": identity, "by_steps": kept})
     return scores
 
 

@@ -33,7 +33,7 @@ def _streamline(network: nn.Module) -> nn.Module:
     """Fold each BatchNorm into its convolution, and go channels-last."""
     for block in list(network.eval().modules()):
         if isinstance(conv := getattr(block, "conv", None), nn.Conv2d):
-            block.conv = nn.utils.fuse_conv_bn_eval(conv, block.bn)  # type: ignore[arg-type]
+            block.conv = nn.utils.fuse_conv_bn_eval(conv, block.bn)
             block.bn = nn.ReLU(inplace=True)
     return network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -86,8 +86,8 @@ def clip_probe(world: World, bf16: bool) -> Probe:
     return Probe(f"{networks.CLIP_NAME} {bf16=}", run)
 
 
-def classifier_probe(data: Prepared, world: World) -> Probe:
-    """The classifier's features, then its label. Rank 0 trains it, once for a set."""
+def trained_classifier(data: Prepared, world: World) -> classifier.Classifier:
+    """Rank 0 trains it, once for a set."""
     path = _cache_path(classifier.NAME, data.fingerprint)
 
     def obtain() -> dict[str, Tensor]:
@@ -104,16 +104,20 @@ def classifier_probe(data: Prepared, world: World) -> Probe:
         _store(path, state)
         return state
 
-    state = world.first(obtain)
     model = classifier.Classifier(data.channels, len(data.classes))
-    model.load_state_dict(state)
-    model.eval().to(world.device)
+    model.load_state_dict(world.first(obtain))
+    return model.eval().requires_grad_(False).to(world.device)
+
+
+def classifier_probe(data: Prepared, world: World) -> Probe:
+    """The classifier's features, then its label."""
+    model = trained_classifier(data, world)
 
     def run(subject: Subject, rows: np.ndarray, pixels: Tensor) -> Tensor:
         features, logits = model(pixels)
         return torch.cat([features, logits.argmax(1, keepdim=True)], 1)
 
-    return Probe(f"{classifier.NAME} {float(state['head.weight'].double().sum())}", run)
+    return Probe(f"{classifier.NAME} {float(model.head.weight.cpu().double().sum())}", run)
 
 
 def _pass(

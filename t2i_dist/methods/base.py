@@ -20,7 +20,8 @@ class Shape(NamedTuple):
 
     size: int
     channels: int
-    classes: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+    captioned: bool = True  # captions say more than the labels do
 
 
 class Phase(NamedTuple):
@@ -38,6 +39,7 @@ class Method(nn.Module):
     Settings: ClassVar[type[Section]]
     teachers: ClassVar[tuple[str, ...]] = ()  # the methods that it can build on
     training_only: ClassVar[tuple[str, ...]] = ()  # parts that the model file leaves out
+    generates: ClassVar[bool] = True
     sampler_options: ClassVar[tuple[str, ...]] = ("steps", "guidance", "negative")
 
     phases: list[Phase]
@@ -45,7 +47,7 @@ class Method(nn.Module):
     encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
 
     def calibrate(self, batch: Batch) -> None:
-        """Set buffers and starting weights from a large batch of pixels, before the first step."""
+        """Set buffers and starting weights from a large batch, before the first step."""
         for phase in self.phases:
             for module in self.get_submodule(phase.network).modules():
                 if isinstance(module, Standardise):

@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Annotated
 
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from t2i_dist.config import Sampling
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.models.text_reader import Reading
+from t2i_dist.models.text_reader import Conditioned, Reading, TextReader
 from t2i_dist.models.unet import UNet, UNetSettings
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
@@ -38,16 +38,16 @@ def add_noise(images: Tensor, time: Tensor, noise: Noise) -> Tensor:
 
 
 def denoising_loss(
-    unet: UNet, images: Tensor, time: Tensor, reading: Reading, noise: Noise
+    unet: nn.Module, images: Tensor, time: Tensor, reading: Reading, noise: Noise
 ) -> Tensor:
     """The mean squared error of the velocity."""
     error = unet(add_noise(images, time, noise), time, reading) - images
     return (error / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
 
 
-def read_negative(unet: UNet, negative: Text, count: int) -> Reading:
+def read_negative(reader: nn.Module, negative: Text, count: int) -> Reading:
     """One caption's reading, for `count` images."""
-    summary, context, mask, _ = unet.reader(negative)
+    summary, context, mask, _ = reader(negative)
     return Reading(
         summary.expand(count, -1), context.expand(count, -1, -1), mask.expand(count, -1), None
     )
@@ -70,12 +70,15 @@ class Flow(Method):
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
-        self.unet = UNet(shape.size, shape.channels, len(shape.classes), settings)
+        reader = TextReader(settings.text_width, len(shape.classes), shape.captioned)
+        self.unet = Conditioned(reader, UNet(shape.size, shape.channels, settings))
         self.phases = [Phase("unet", self.loss)]
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        self.unet.mean.copy_(batch.images.double().mean((0, 2, 3))[:, None, None])
+        self.unet.get_buffer("network.mean").copy_(
+            batch.images.double().mean((0, 2, 3))[:, None, None]
+        )
 
     def times(self, noise: Noise) -> Tensor:
         return (self.settings.time_mean + self.settings.time_std * noise.normal()).sigmoid()
@@ -90,20 +93,24 @@ class Flow(Method):
     def held_out_loss(self, batch: Batch) -> Tensor:
         return self.loss(batch)["flow"]
 
-    def denoiser(self, text: Text, negative: Text, guidance: float) -> Denoiser:
-        """With classifier-free guidance. The text is read once, for all steps."""
+    def denoiser(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
+        """With classifier-free guidance, in `guided_times` only (Kynkäänniemi et al., 2024).
+
+        At higher noise it would cost variety, and at lower noise it changes nothing but the cost.
+        """
+        first, last = sampling.guided_times
         reading = self.unet.reader(text)
-        against = read_negative(self.unet, negative, len(text.mask))
+        against = read_negative(self.unet.reader, negative, len(text.mask))
 
         def denoise(x: Tensor, time: float) -> Tensor:
             times = x.new_full((len(x),), time)
             clean = self.unet(x, times, reading)
-            if guidance != 1:
-                clean = self.unet(x, times, against).lerp(clean, guidance)
+            if sampling.guidance != 1 and first <= time <= last:
+                clean = self.unet(x, times, against).lerp(clean, sampling.guidance)
             return clean.clamp(-self.bound, self.bound)
 
         return denoise
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         start = noise.image(self.shape.channels, self.shape.size)
-        return integrate(self.denoiser(text, negative, sampling.guidance), start, sampling.steps)
+        return integrate(self.denoiser(text, negative, sampling), start, sampling.steps)

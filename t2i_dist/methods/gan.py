@@ -10,79 +10,94 @@ from torch import Tensor, nn
 from t2i_dist.config import Sampling, Section, Weight, Width
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.models.dcgan import Discriminator, Generator
+from t2i_dist.models.dcgan import Discriminator, Generator, Judgement
 from t2i_dist.models.layers import Conv, Linear
-from t2i_dist.models.text_reader import PooledReader, TextReader
+from t2i_dist.models.text_reader import Conditioned, PooledReader, TextReader
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
 
-class GanSettings(Section):
-    noise_width: Width = 64
-    text_width: Width = 64
-    text: Literal["tokens", "pooled"] = "tokens"
-    text_scale: Weight = 0.5  # in the generator, where text that drowns the noise collapses modes
-    width: Width = 32
-    discriminator_width: Width = 32
-    smallest_map: Annotated[int, Field(ge=2, le=16)] = 8
-    head: Literal["join", "project"] = "project"
+class DiscriminatorSettings(Section):
+    discriminator_width: Width = 16
+    discriminator_hidden: Annotated[int, Field(ge=0, le=8192)] = 192  # a dense layer; 0 for none
     discriminator_norm: bool = False
-    discriminator_rate: Annotated[float, Field(gt=0)] = 1.0
-    instance_noise: Weight = 0.3  # the deviation of noise on all that the discriminator sees
+    discriminator_rate: Annotated[float, Field(gt=0)] = 0.4  # times the optimizer's rates
+    lean: bool = True
+    head: Literal["join", "project"] = "project"
+    group: Annotated[int, Field(ge=1, le=64)] = 4  # images whose variety is judged together
+    instance_noise: Weight = 0.4  # the deviation of noise on all that the discriminator sees
+    # Cross-entropy for finding each image's own caption among the batch's, by the projection.
+    real_matching: Weight = 0.2
+    fake_matching: Weight = 0.02
+    feature_weight: Weight = 0.0  # L2 between the batch-mean features of fake and real images
+
+
+class GanSettings(DiscriminatorSettings):
+    width: Width = 16
+    noise_width: Width = 64
+    text: Literal["tokens", "pooled"] = "tokens"
+    text_width: Width = 64
+    text_scale: Weight = 0.15  # in the generator, where text that drowns the noise collapses modes
     pixel_weight: Weight = 0.0  # L1 between a fake and a real image of its caption
-    feature_weight: Weight = 0.0  # L2 between the discriminator's batch-mean features
     initial_std: Weight = 0.0  # of all weights; 0 scales each layer's by its inputs
 
 
-class Conditioned(nn.Module):
-    """A network with a reader of its own."""
+def _matching(name: str, weight: float, judgement: Judgement) -> Losses:
+    if judgement.matches is None or not weight:
+        return {}
+    own = torch.arange(len(judgement.matches), device=judgement.matches.device)
+    return {name: weight * F.cross_entropy(judgement.matches, own)}
 
-    def __init__(self, network: nn.Module, settings: GanSettings, shape: Shape) -> None:
+
+class Judge(nn.Module):
+    """The discriminator with both sides' losses.
+
+    It is given the generator's `summary` of the captions, if any. Where they hold more than a
+    label, it reads them itself too, so that the generator cannot hide what it finds hard to draw.
+    """
+
+    def __init__(
+        self, settings: DiscriminatorSettings, text_width: int, shape: Shape, reads: bool = False
+    ) -> None:
         super().__init__()
-        self.network = network
-        self.reader: nn.Module = (
-            TextReader(settings.text_width, len(shape.classes))
-            if settings.text == "tokens"
-            else PooledReader(settings.text_width)
+        self.settings = settings
+        self.reader = PooledReader(text_width) if reads or shape.captioned else None
+        self.network = Discriminator(
+            text_width,
+            shape.size,
+            shape.channels,
+            settings.discriminator_width,
+            lean=settings.lean,
+            hidden=settings.discriminator_hidden,
+            head=settings.head,
+            batch_norm=settings.discriminator_norm,
+            group=settings.group,
         )
-        for layer in self.modules():
-            if settings.initial_std and isinstance(layer, Conv | Linear):
-                nn.init.normal_(layer.weight, std=settings.initial_std)
 
+    def forward(self, images: Tensor, summary: Tensor | None, batch: Batch) -> Judgement:
+        if deviation := self.settings.instance_noise:
+            # Real and fake then overlap, so the discriminator's gradient stays of use.
+            images = images.add(batch.noise.image(*images.shape[1:3]), alpha=deviation)
+        conditions = [] if summary is None else [summary]
+        conditions += [self.reader(batch.text).summary] if self.reader else []
+        return self.network(images, sum(conditions))
 
-def build_discriminator(settings: GanSettings, shape: Shape) -> Conditioned:
-    network = Discriminator(
-        settings.text_width,
-        shape.size,
-        shape.channels,
-        settings.discriminator_width,
-        smallest=settings.smallest_map,
-        head=settings.head,
-        batch_norm=settings.discriminator_norm,
-    )
-    return Conditioned(network, settings, shape)
+    def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
+        """Binary cross-entropy on real and on fake images."""
+        real, fake = self(batch.images, summary, batch), self(fakes, summary, batch)
+        loss = (F.softplus(-real.logits) + F.softplus(fake.logits)).mean()
+        return {
+            "discriminator": loss,
+            **_matching("real_matching", self.settings.real_matching, real),
+        }
 
-
-def judged_real(logits: Tensor) -> Tensor:
-    """Binary cross-entropy against "real", on logits."""
-    return F.softplus(-logits.float()).mean()
-
-
-def roughen(images: Tensor, deviation: float, noise: Noise) -> Tensor:
-    """Instance noise: real and fake overlap, so the discriminator's gradient stays of use."""
-    return images.add(noise.image(*images.shape[1:3]), alpha=deviation) if deviation else images
-
-
-def discriminator_loss(
-    discriminator: Conditioned, batch: Batch, fakes: Tensor, deviation: float
-) -> Losses:
-    reading = discriminator.reader(batch.text)
-    real, fake = (
-        discriminator.network(roughen(images, deviation, batch.noise), reading.summary)[0]
-        for images in (batch.images, fakes)
-    )
-    labels = {f"discriminator_{k}": v for k, v in reading.label_loss(batch.labels).items()}
-    return {"discriminator": judged_real(real) + judged_real(-fake), **labels}
+    def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
+        fake = self(fakes, summary, batch)
+        losses = {"generator": F.softplus(-fake.logits).mean()}
+        if weight := self.settings.feature_weight:
+            means = (j.features.float().mean(0) for j in (fake, self(batch.images, summary, batch)))
+            losses["features"] = weight * F.mse_loss(*means)
+        return losses | _matching("fake_matching", self.settings.fake_matching, fake)
 
 
 class Gan(Method):
@@ -91,13 +106,23 @@ class Gan(Method):
 
     def __init__(self, settings: GanSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
-        self.settings = settings
-        inputs = settings.noise_width + settings.text_width
-        network = Generator(
-            inputs, shape.size, shape.channels, settings.width, settings.smallest_map
+        self.settings, width, pooled = settings, settings.text_width, settings.text == "pooled"
+        self.generator = Conditioned(
+            PooledReader(width)
+            if pooled
+            else TextReader(width, len(shape.classes), shape.captioned),
+            Generator(
+                settings.noise_width + width,
+                shape.size,
+                shape.channels,
+                settings.width,
+                settings.lean,
+            ),
         )
-        self.generator = Conditioned(network, settings, shape)
-        self.discriminator = build_discriminator(settings, shape)
+        self.discriminator = Judge(settings, width, shape, reads=pooled)
+        for layer in self.modules():
+            if settings.initial_std and isinstance(layer, Conv | Linear):
+                nn.init.normal_(layer.weight, std=settings.initial_std)
         # The generator goes first, so that one forward pass makes the fakes for both.
         self.phases = [
             Phase("generator", self.generator_loss),
@@ -106,27 +131,20 @@ class Gan(Method):
 
     def generate(self, summary: Tensor, noise: Noise) -> Tensor:
         code = [noise.normal(self.settings.noise_width), summary * self.settings.text_scale]
-        return self.generator.network(torch.cat(code, 1))
+        return self.generator(torch.cat(code, 1))
 
     def generator_loss(self, batch: Batch) -> Losses:
-        settings, judge = self.settings, self.discriminator.network
         reading = self.generator.reader(batch.text)
         fakes = self.generate(reading.summary, batch.noise)
-        batch.kept["fakes"] = fakes.detach()
-        condition = self.discriminator.reader(batch.text).summary
-        logits, features = judge(roughen(fakes, settings.instance_noise, batch.noise), condition)
-        losses = {"generator": judged_real(logits), **reading.label_loss(batch.labels)}
-        if settings.pixel_weight:
-            losses["pixels"] = settings.pixel_weight * F.l1_loss(fakes, batch.images)
-        if settings.feature_weight:
-            _, real = judge(roughen(batch.images, settings.instance_noise, batch.noise), condition)
-            gap = F.mse_loss(features.float().mean(0), real.float().mean(0))
-            losses["features"] = settings.feature_weight * gap
-        return losses
+        summary = reading.summary.detach() if self.settings.text == "tokens" else None
+        batch.kept.update(fakes=fakes.detach(), summary=summary)
+        losses = self.discriminator.generator_loss(fakes, summary, batch)
+        if self.settings.pixel_weight:
+            losses["pixels"] = self.settings.pixel_weight * F.l1_loss(fakes, batch.images)
+        return losses | reading.label_loss(batch.labels)
 
     def discriminator_loss(self, batch: Batch) -> Losses:
-        deviation = self.settings.instance_noise
-        return discriminator_loss(self.discriminator, batch, batch.kept["fakes"], deviation)
+        return self.discriminator.loss(batch.kept["fakes"], batch.kept["summary"], batch)
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         return self.generate(self.generator.reader(text).summary, noise)

@@ -1,35 +1,40 @@
-"""DCGAN's generator and discriminator, conditioned on a vector, for images of any size."""
+"""DCGAN's generator and discriminator, conditioned on a vector, for images of any size.
 
-from typing import Literal
+A `lean` one does no work at full resolution: it trades pixels for channels, four to one.
+"""
+
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from t2i_dist.models.layers import Conv, Linear
+from t2i_dist.models.layers import Conv, Linear, halvings
 
 WIDEST = 8  # times the base width
-
-
-def _levels(size: int, smallest: int) -> int:
-    """How many halvings bring `size` down to `smallest` or under."""
-    return max(1, (-(-size // smallest) - 1).bit_length())
+LARGEST_MAP = 8  # the side at which the convolutions meet the dense layers
+SLOPE = 0.2
 
 
 class Generator(nn.Module):
-    """A code [B, inputs] to an image in [-1, 1]. The first map is at most `smallest` wide."""
+    """A code [B, inputs] to an image in [-1, 1]."""
 
-    def __init__(self, inputs: int, size: int, channels: int, width: int, smallest: int) -> None:
+    def __init__(self, inputs: int, size: int, channels: int, width: int, lean: bool) -> None:
         super().__init__()
-        levels = _levels(size, smallest)
+        levels = halvings(size, LARGEST_MAP)
         self.sides = [-(-size // 2**level) for level in range(levels, -1, -1)]
         widths = [width * min(2**level, WIDEST) for level in reversed(range(levels))]
         # The same as a transposed convolution on a 1×1 map, and faster.
         self.project = Linear(inputs, self.sides[0] ** 2 * widths[0], bias=False)
         self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths)
         self.convs = nn.ModuleList(
-            Conv(a, b, 4, 2, transposed=True, bias=level == levels - 1)
-            for level, (a, b) in enumerate(zip(widths, [*widths[1:], channels], strict=True))
+            Conv(a, b, 4, 2, transposed=True, bias=False) for a, b in pairwise(widths)
+        )
+        self.convs.append(
+            nn.Sequential(Conv(width, 4 * channels), nn.PixelShuffle(2))
+            if lean
+            else Conv(width, channels, 4, 2, transposed=True)
         )
 
     def forward(self, code: Tensor) -> Tensor:
@@ -39,11 +44,18 @@ class Generator(nn.Module):
         return x.float().tanh()
 
 
+class Judgement(NamedTuple):
+    logits: Tensor  # [B]; high for real
+    features: Tensor  # [B, features]
+    matches: Tensor | None  # [B, B]: how well each image fits each row's condition
+
+
 class Discriminator(nn.Module):
-    """An image and a condition [B, condition] to a logit [B], and the features behind it.
+    """Judges images [B, C, H, W] under conditions [B, condition].
 
     The condition is either joined to the last features, as in the paper, or multiplied with them
-    (Miyato and Koyama's projection), which lets a linear head tell if the two belong together.
+    (Miyato and Koyama's projection). With a `group` above 1, it also sees how much the features
+    vary among that many images, which gives a collapsing generator away.
     """
 
     def __init__(
@@ -53,26 +65,46 @@ class Discriminator(nn.Module):
         channels: int,
         width: int,
         *,
-        smallest: int = 4,
+        lean: bool = True,
+        hidden: int = 0,
         head: Literal["join", "project"] = "project",
         batch_norm: bool = False,
+        group: int = 1,
     ) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for level in range(_levels(size, smallest)):
+        for level in range(halvings(size, LARGEST_MAP)):
             outputs, normed = width * min(2**level, WIDEST), batch_norm and level > 0
-            layers.append(Conv(channels, outputs, 3 if size % 2 else 4, 2, 1, bias=not normed))
-            layers += [nn.BatchNorm2d(outputs)] * normed + [nn.LeakyReLU(0.2, inplace=True)]
+            if lean and level == 0 and size % 2 == 0:
+                layers += [nn.PixelUnshuffle(2), Conv(4 * channels, outputs)]
+            else:
+                kernel = 3 if lean or size % 2 else 4
+                layers.append(Conv(channels, outputs, kernel, 2, 1, bias=not normed))
+            layers += [nn.BatchNorm2d(outputs)] * normed + [nn.LeakyReLU(SLOPE, inplace=True)]
             size, channels = -(-size // 2), outputs
-        self.body = nn.Sequential(*layers)
+        self.body, self.group = nn.Sequential(*layers), group
         features = size**2 * channels
-        self.embed = Linear(features, condition, bias=False) if head == "project" else None
-        # The same as a convolution over the whole last map.
+        self.dense = (
+            nn.Sequential(Linear(features, hidden), nn.LeakyReLU(SLOPE))
+            if hidden
+            else nn.Identity()
+        )
+        features = hidden or features
+        self.embed = Linear(features, condition) if head == "project" else None
+        self.variety = Linear(features, 1, gain=0.0, bias=False) if group > 1 else None
+        # Without `hidden`, this is the same as a convolution over the whole last map.
         self.judge = Linear(features + (0 if self.embed else condition), 1)
 
-    def forward(self, image: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.body(image).permute(0, 2, 3, 1).flatten(1)
-        if self.embed is None:
-            return self.judge(torch.cat([features, condition], 1))[:, 0].float(), features
-        match = (self.embed(features).float() * condition).sum(1) / condition.shape[1] ** 0.5
-        return self.judge(features)[:, 0] + match, features
+    def forward(self, image: Tensor, condition: Tensor) -> Judgement:
+        features = self.dense(self.body(image).permute(0, 2, 3, 1).flatten(1))
+        matches = None
+        if self.embed:
+            matches = (self.embed(features) @ condition.T).float() / condition.shape[1] ** 0.5
+            logits = self.judge(features)[:, 0] + matches.diagonal()
+        else:
+            logits = self.judge(torch.cat([features, condition], 1))[:, 0].float()
+        if self.variety:
+            groups = torch.stack([features.float().roll(shift, 0) for shift in range(self.group)])
+            spread = (groups - groups.mean(0)).square().mean(0).add(1e-4).sqrt()
+            logits = logits + self.variety(spread)[:, 0]
+        return Judgement(logits, features, matches)

@@ -94,6 +94,11 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
+def halvings(size: int, largest: int) -> int:
+    """How many bring a side of `size` down to `largest` or under. At least one."""
+    return max(1, (-(-size // largest) - 1).bit_length())
+
+
 def to_tokens(x: Tensor) -> Tensor:
     """[B, C, H, W] to [B, H * W, C]: only a view, in channels-last memory."""
     return x.permute(0, 2, 3, 1).flatten(1, 2)

@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from t2i_dist.models.layers import Linear
 from t2i_dist.text.features import WIDTH, Text
 
+HEADS = 4
 LABEL_WEIGHT = 0.1
-POOLED_SHARE = 0.1  # it varies with the wording as much as with the subject, so it starts slowly
+POOLED_SHARE = 0.3  # it varies with the wording as much as with the subject, so it starts slowly
 
 
 class Reading(NamedTuple):
     summary: Tensor  # [B, width]
     context: Tensor  # [B, L, width], for cross-attention
     mask: Tensor  # [B, L]
-    logits: Tensor | None  # [B, classes]
+    logits: Tensor | None  # [B, classes + 1]
 
     def label_loss(self, labels: Tensor) -> dict[str, Tensor]:
-        """A term for a method's loss. A sample without a label counts as zero."""
+        """A term for a method's loss. The label -1 stands for the last class, "none"."""
         if self.logits is None:
             return {}
-        losses = F.cross_entropy(self.logits, labels, ignore_index=-1, reduction="none")
-        return {"label": LABEL_WEIGHT * losses.mean()}
+        return {"label": LABEL_WEIGHT * F.cross_entropy(self.logits, labels % self.logits.shape[1])}
 
 
 class Standardise(nn.Module):
@@ -62,30 +62,32 @@ class Standardise(nn.Module):
 class TextReader(nn.Module):
     """Narrows each token, and sums a caption up by attending to the tokens that matter.
 
-    With classes, it also learns to tell which one a caption asks for, and adds that class's own
-    vector to the summary. A generator's loss alone teaches reading far more slowly.
+    With classes, it learns to tell which one a caption asks for, or none, and the summary gets that
+    class's own vector: a generator's loss alone teaches reading far more slowly. Unless the set is
+    `captioned`, that vector is the whole summary, since the wording says nothing more of the image.
     """
 
-    def __init__(self, width: int, classes: int, heads: int = 4) -> None:
+    def __init__(self, width: int, classes: int, captioned: bool) -> None:
         super().__init__()
         self.standardise = Standardise()
         self.narrow = Linear(WIDTH, width)
-        self.salience = Linear(width, heads, gain=0.1, bias=False)
-        self.pooled = Linear(WIDTH, width, bias=False)
-        self.classify = Linear(width, classes) if classes else None
-        self.table = Linear(classes, width, gain=classes**0.5, bias=False) if classes else None
+        self.salience = Linear(width, HEADS, gain=0.1, bias=False)
+        self.pooled = Linear(WIDTH, width, bias=False) if captioned else None
+        self.classify = Linear(width, classes + 1) if classes else None
+        self.table = Linear(classes + 1, width, (classes + 1) ** 0.5, False) if classes else None
 
     def forward(self, text: Text) -> Reading:
         tokens, mask = self.standardise.tokens(text)
         context = F.silu(self.narrow(tokens))
         weights = self.salience(context).masked_fill(~mask[..., None], -torch.inf).softmax(1)
-        heads = context.unflatten(-1, (weights.shape[-1], -1))
-        attended = (weights[..., None] * heads).sum(1).flatten(1)
-        summary, logits = attended + POOLED_SHARE * self.pooled(self.standardise.pooled(text)), None
+        attended = (weights[..., None] * context.unflatten(-1, (HEADS, -1))).sum(1).flatten(1)
+        parts, logits = [], None
+        if self.pooled:
+            parts += [attended, POOLED_SHARE * self.pooled(self.standardise.pooled(text))]
         if self.classify and self.table:
             logits = self.classify(attended).float()
-            summary = summary + self.table(logits.detach().softmax(1))
-        return Reading(summary, context, mask, logits)
+            parts.append(self.table(logits.detach().softmax(1)))
+        return Reading(sum(parts[1:], parts[0]), context, mask, logits)
 
 
 class PooledReader(nn.Module):
@@ -99,3 +101,14 @@ class PooledReader(nn.Module):
     def forward(self, text: Text) -> Reading:
         summary = F.leaky_relu(self.project(self.standardise.pooled(text)), 0.2)
         return Reading(summary, summary[:, None], text.mask[:, :1], None)
+
+
+class Conditioned(nn.Module):
+    """A network and its reader, trained as one. The reader runs once, and the network often."""
+
+    def __init__(self, reader: TextReader | PooledReader, network: nn.Module) -> None:
+        super().__init__()
+        self.reader, self.network = reader, network
+
+    def forward(self, *inputs: object) -> Tensor:
+        return self.network(*inputs)

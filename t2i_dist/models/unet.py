@@ -22,7 +22,7 @@ from t2i_dist.models.layers import (
     to_map,
     to_tokens,
 )
-from t2i_dist.models.text_reader import Reading, TextReader
+from t2i_dist.models.text_reader import Reading
 
 LARGEST_CORE_SIDE = 8
 TIME_FEATURES = 32
@@ -34,11 +34,11 @@ class UNetSettings(Section):
     patch: Annotated[int, Field(ge=1, le=8)] = 2  # the stem's stride
     width: Width = 16  # of the first level; it doubles at each next one
     widest: Width = 128
-    blocks: Annotated[int, Field(ge=1, le=16)] = 1  # at each level, each way
+    blocks: Annotated[int, Field(ge=1, le=16)] = 1  # a level, going up; one fewer going down
     attention: Annotated[int, Field(ge=1, le=8)] = 1  # how many of the lowest levels read the text
     skip: Skip = "add"
-    core_width: Width = 256
-    core_blocks: Depth = 2
+    core_width: Width = 192
+    core_blocks: Depth = 1
     text_width: Width = 64
     embedding_width: Width = 96
 
@@ -96,7 +96,7 @@ class Core(nn.Module):
 class Level(nn.Module):
     """One resolution, with all the lower ones inside it."""
 
-    def __init__(self, side: int, width: int, settings: UNetSettings, top: bool = False) -> None:
+    def __init__(self, side: int, width: int, settings: UNetSettings) -> None:
         super().__init__()
         self.skip = settings.skip
 
@@ -104,7 +104,7 @@ class Level(nn.Module):
             return nn.ModuleList(Block(width, settings.embedding_width) for _ in range(count))
 
         self.lowest = side <= LARGEST_CORE_SIDE
-        self.before = blocks(settings.blocks - (top and not self.lowest))  # the dearest level
+        self.before = blocks(settings.blocks - 1)  # a block does more good after the core
         if self.lowest:
             self.height = 0
             self.core = Core(side**2 * width, settings)
@@ -117,7 +117,7 @@ class Level(nn.Module):
             self.merge = Conv(2 * width, width, 1) if self.skip == "concat" else nn.Identity()
         reads = self.height < settings.attention
         self.attend = CrossAttention(width, settings.text_width) if reads else None
-        self.after = blocks(settings.blocks)
+        self.after = blocks(settings.blocks + self.lowest)
 
     def forward(self, x: Tensor, embedding: Tensor, reading: Reading) -> Tensor:
         for block in self.before:
@@ -136,16 +136,15 @@ class Level(nn.Module):
 
 
 class UNet(nn.Module):
-    """Maps a noisy image [B, C, H, W], its time [B] and `reader`'s reading to a clean image."""
+    """Maps a noisy image [B, C, H, W], its time [B] and its caption's reading to a clean one."""
 
     mean: Tensor
 
-    def __init__(self, size: int, channels: int, classes: int, settings: UNetSettings) -> None:
+    def __init__(self, size: int, channels: int, settings: UNetSettings) -> None:
         super().__init__()
         patch, width, embedding = settings.patch, settings.width, settings.embedding_width
         self.patch, self.padding, side = patch, -size % patch, -(-size // patch)
         self.register_buffer("mean", torch.zeros(channels, 1, 1))  # of the data; the first guess
-        self.reader = TextReader(settings.text_width, classes)
         self.time = FourierFeatures(TIME_FEATURES, 1.0)
         self.embed = nn.Sequential(
             Linear(TIME_FEATURES + settings.text_width, embedding, gain=1.5),
@@ -155,7 +154,7 @@ class UNet(nn.Module):
         )
         self.stem = Conv(channels, width, patch + 2, patch, 1)
         self.position = nn.Parameter(torch.zeros(side, side, width))
-        self.levels = Level(side, width, settings, top=True)
+        self.levels = Level(side, width, settings)
         self.head = Conv(width, channels * patch**2, gain=0.0)
 
     def forward(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:

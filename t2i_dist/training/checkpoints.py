@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import safetensors.torch
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from t2i_dist import files
@@ -57,15 +57,21 @@ class Checkpoint:
         self.shards: dict[str, files.Seal] = manifest["shards"]
         self._places: dict[str, list[tuple[int, int, Any, str]]] = defaultdict(list)
 
+    def index(self) -> "Checkpoint":
+        """Read the shards' headers. Raises ValueError for a shard that has none."""
+        for shard in self.shards:
+            try:
+                file = safe_open(self.folder / shard, "pt")
+            except (SafetensorError, FileNotFoundError):
+                raise ValueError(f"{self.folder / shard} is missing or damaged") from None
+            for key in file.keys():  # noqa: SIM118
+                tensor, _, first = key.rpartition("@")
+                [count] = file.get_slice(key).get_shape()
+                self._places[tensor].append((int(first), count, file, key))
+        return self
+
     def read(self, name: str, start: int, length: int) -> Tensor:
         """A range of a flattened tensor, from whichever shards hold it."""
-        if not self._places:
-            for shard in self.shards:
-                file = safe_open(self.folder / shard, "pt")
-                for key in file.keys():  # noqa: SIM118
-                    tensor, _, first = key.rpartition("@")
-                    [count] = file.get_slice(key).get_shape()
-                    self._places[tensor].append((int(first), count, file, key))
         found = [
             file.get_slice(key)[max(0, start - first) : min(count, start + length - first)]
             for first, count, file, key in sorted(self._places[name], key=lambda place: place[0])
@@ -123,7 +129,8 @@ def _open(folder: Path, world: World) -> Checkpoint | str:
             found = Checkpoint(folder)
             shards = list(found.shards.items())[world.rank :: world.size]
             problems = [files.damage(folder / name, seal, read=True) for name, seal in shards]
-            problem = next(filter(None, problems), None)
+            if not (problem := next(filter(None, problems), None)):
+                found.index()
         except ValueError as error:
             problem = str(error)
     return next(filter(None, world.gather(problem)), None) or found

@@ -56,7 +56,7 @@ def open_inputs(config: Config) -> Inputs:
     blueprint = Blueprint(
         method=config.method,
         model=config.model,
-        shape=Shape(data.size, data.channels, data.classes),
+        shape=Shape(data.size, data.channels, data.classes, data.manifest["captioned"]),
         sample=config.sample,
         teacher=teacher.card.blueprint if teacher else None,
     )

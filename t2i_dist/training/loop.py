@@ -32,11 +32,7 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
     watch = Watch(config.checkpoint.minutes, trainer.world)
     steps = range(done + 1, config.train.steps + 1)
     for step, batches in zip(steps, trainer.loader.steps(steps, trainer.plan.parts), strict=True):
-        for engine in trainer.engines:
-            if step % engine.phase.every == 0:
-                monitor.record(step, engine.step(batches, rate(config, step)))
-        for engine in trainer.engines:
-            engine.update_average(step)
+        monitor.record(step, trainer.step(step, batches, rate(config, step)))
         monitor.scalars(step, {"learning_rate": config.optim.lr * rate(config, step)})
 
         verdict = watch.poll()
@@ -125,9 +121,8 @@ def _train(config: Config, inputs: Inputs, world: World) -> Stops:
             f"Saved step {monitor.step:,}, and stopped on {stops[0].name}. Run again to resume."
         )
         return stops
-    world.say(
-        f"Finished {steps:,} steps in {monitor.seconds:.1f} s of training: {folder / model_file.NAME}"
-    )
+    model = folder / model_file.NAME
+    world.say(f"Finished {steps:,} steps in {monitor.seconds:.1f} s of training: {model}")
     if picture_path(folder, steps).is_file():
         world.say(f"Samples: {picture_path(folder, steps)}")
     return ()
@@ -149,5 +144,5 @@ def train(config: Config, world: World) -> Stops:
             raise
         raise UserError(
             "Out of memory. Lower train.micro_batch, which leaves the run's meaning as it is.\n"
-            "If the weights themselves do not fit, raise engine.zero_stage or lower the model's widths."
+            "If the weights themselves do not fit, raise engine.zero_stage on more ranks."
         ) from None

@@ -1,15 +1,16 @@
 """The moving average as a model file, and looks at how good it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from t2i_dist import hardware, model_file, pictures, seeds
-from t2i_dist.config import Config
+from t2i_dist.config import Config, Data
 from t2i_dist.data.loader import Batch, Loader, to_pixels, to_signed
-from t2i_dist.data.prepared import EMPTY_CAPTION, NO_LABEL
+from t2i_dist.data.prepared import EMPTY_CAPTION, NO_LABEL, Split
 from t2i_dist.data.showcase import showcase
 from t2i_dist.evaluation import evaluator
 from t2i_dist.evaluation.subjects import Generated
@@ -22,8 +23,17 @@ from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.world import World
 
-HELD_OUT_IMAGES = 256
-HELD_OUT_BATCH = 64
+HELD_OUT_BATCH, HELD_OUT_BATCHES = 64, 4
+
+
+def fixed_batches(
+    split: Split, method: Method, size: int, count: int, device: torch.device
+) -> Iterator[Batch]:
+    """The same in every run, with no caption dropped, and encoded if the method asks for that."""
+    loader = Loader(split, Data(), 0, size, device)
+    for step in range(1, count + 1):
+        batch = loader.batch(step, range(size))
+        yield replace(batch, images=method.encode(batch.images)) if method.encode else batch
 
 
 class Review:
@@ -92,11 +102,10 @@ class Review:
 
     def _held_out(self, method: Method) -> dict[str, float]:
         """The same test images under the same noise each time."""
-        split, losses = self.data.held_out, []
-        settings = self.config.data.model_copy(update={"caption_dropout": 0, "flip": False})
-        loader = Loader(split, settings, 0, HELD_OUT_BATCH, self.world.device)
-        for step in range(1, 1 + HELD_OUT_IMAGES // HELD_OUT_BATCH):
-            if (loss := method.held_out_loss(loader.batch(step, range(HELD_OUT_BATCH)))) is None:
+        sizes = HELD_OUT_BATCH, HELD_OUT_BATCHES
+        losses = []
+        for batch in fixed_batches(self.data.held_out, self.method, *sizes, self.world.device):
+            if (loss := method.held_out_loss(batch)) is None:
                 return {}
             losses.append(float(loss))
         return {"held_out/loss": sum(losses) / len(losses)}

@@ -23,7 +23,7 @@ HEADER = "# Written by t2i-dist train.\n"
 # teacher are compared by their contents.
 FREE = (
     *("engine.", "checkpoint.", "log.", "evaluate.", "sample."),
-    *("recipe", "teacher", "run.dir", "data.dir", "data.stream", "data.workers"),
+    *("recipe", "teacher", "start_from", "run.dir", "data.dir", "data.stream", "data.workers"),
     *("train.steps", "train.micro_batch"),
 )
 

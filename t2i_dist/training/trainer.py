@@ -3,36 +3,55 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from t2i_dist import files, model_file
 from t2i_dist.config import Config
 from t2i_dist.data import prepared
 from t2i_dist.data.loader import Batch, Loader
+from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
 from t2i_dist.training import checkpoints, plan, run_folder
 from t2i_dist.training.checkpoints import Checkpoint, Progress
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.latents import Latents
-from t2i_dist.training.review import Review
+from t2i_dist.training.review import Review, fixed_batches
 from t2i_dist.world import World
 
 CALIBRATION_PIXELS = 1024 * 32**2
 PROBE_SAMPLES = 4
 
 
-def _calibration_batch(config: Config, inputs: Inputs, device: torch.device) -> Batch:
-    size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.size**2))
-    settings = config.data.model_copy(update={"caption_dropout": 0})
-    return Loader(inputs.data.train, settings, 0, size, device).batch(1, range(size))
+def _start_from(run: str, method: Method) -> None:
+    """Take over another model's networks, where this method trains one of the same name."""
+    trained = tuple(f"{phase.network}." for phase in method.phases)
+    own = method.state_dict()
+    taken = {k: v for k, v in model_file.read(Path(run)).weights.items() if k.startswith(trained)}
+    if not taken:
+        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
+    for name, tensor in taken.items():
+        if name not in own or own[name].shape != tensor.shape:
+            raise UserError(
+                f"start_from={run} does not fit this model, at {name}. "
+                "The two need the same model settings, image size and classes."
+            )
+    method.load_state_dict(taken, strict=False)
 
 
-def build_method(config: Config, inputs: Inputs, device: torch.device) -> Method:
-    method = inputs.blueprint.build(config.run.seed)
+def build_method(
+    config: Config, inputs: Inputs, device: torch.device, fresh: bool = True
+) -> Method:
+    """Unless it is `fresh`, the engines are about to load a checkpoint over it."""
+    method = inputs.blueprint.build(config.run.seed).to(device)
     if inputs.teacher:
         method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
-    with torch.no_grad():
-        method.to(device).calibrate(_calibration_batch(config, inputs, device))
+    if fresh:
+        size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.size**2))
+        with torch.no_grad():
+            method.calibrate(*fixed_batches(inputs.data.train, method, size, 1, device))
+        if config.start_from:
+            _start_from(config.start_from, method)
     return method
 
 
@@ -63,7 +82,7 @@ class Trainer:
         self.config, self.inputs, self.world = config, inputs, world
         self.folder = Path(config.run.dir)
         with world.together():
-            self.method = build_method(config, inputs, world.device)
+            self.method = build_method(config, inputs, world.device, fresh=not saved)
         self.loader = build_loader(config, inputs, self.method, world)
         probe = self.loader.batch(1, range(PROBE_SAMPLES))
         self.plan = plan.make(config, world, plan.activation_bytes(self.method, probe))
@@ -79,6 +98,16 @@ class Trainer:
             for phase in self.method.phases
         ]
         self.review = Review(config, inputs, self.method, self.engines, world)
+
+    def step(self, step: int, batches: list[Batch], rate: float) -> dict[str, Tensor]:
+        """Each phase that is due, in order. The figures stay on the device."""
+        figures: dict[str, Tensor] = {}
+        for engine in self.engines:
+            if step % engine.phase.every == 0:
+                figures |= engine.step(batches, rate)
+        for engine in self.engines:
+            engine.update_average(step)
+        return figures
 
     def save(self, step: int, seconds: float) -> None:
         fragments = {k: v for engine in self.engines for k, v in engine.fragments().items()}

@@ -1,0 +1,16 @@
+# A discriminator whose gradient corrects the sampler of teacher=DIFFUSION_RUN.
+method: guide
+train:
+  steps: 1500
+  batch_size: 64
+optim:
+  lr: 1.0e-3
+  muon_lr: 0.01
+  warmup: 30
+  decay: 0.8
+  ema: 0.1
+sample:
+  steps: 12
+  guidance: 1.8
+  guided_times: [0.45, 0.85]
+  discriminator_guidance: 1.0

@@ -1,0 +1,113 @@
+"""A generator of one to four steps, from a flow model: DMD2 (Yin et al., 2024).
+
+The student starts as the teacher. A critic, another copy, keeps learning to denoise the student's
+images. Where the critic's guess differs from the teacher's, the student's distribution differs
+from the teacher's, and that difference is its gradient. The DCGAN's discriminator adds what the
+teacher itself gets wrong about real images.
+"""
+
+import copy
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from t2i_dist.config import Sampling, Weight
+from t2i_dist.data.loader import Batch
+from t2i_dist.methods.base import Losses, Method, Phase, Shape
+from t2i_dist.methods.flow import Flow, add_noise, denoising_loss, per_image, read_negative
+from t2i_dist.methods.gan import DiscriminatorSettings, Judge
+from t2i_dist.models.text_reader import Reading
+from t2i_dist.seeds import Noise
+from t2i_dist.text.features import Text
+
+
+class DistillSettings(DiscriminatorSettings):
+    student_steps: Annotated[int, Field(ge=1, le=4)] = 1
+    # Pure noise is passed off as this time. At 1, the teacher would ignore it and draw the mean.
+    first_time: Annotated[float, Field(gt=0, le=1)] = 0.75
+    teacher_guidance: Weight = 1.3
+    adversarial_weight: Weight = 0.1
+    critic_rate: Annotated[float, Field(gt=0)] = 3.0
+
+
+class Distill(Method):
+    Settings = DistillSettings
+    teachers = ("flow",)
+    training_only = ("teacher.unet.network", "critic", "discriminator")
+    sampler_options = ()
+
+    def __init__(self, settings: DistillSettings, shape: Shape, teacher: Flow) -> None:
+        super().__init__()
+        self.settings, self.shape, self.teacher = settings, shape, teacher
+        # All share the teacher's frozen reader, so the student understands the same sentences.
+        self.student = copy.deepcopy(teacher.unet.network)
+        self.critic = copy.deepcopy(teacher.unet.network)
+        self.phases = [
+            Phase("student", self.student_loss),
+            Phase("critic", self.critic_loss, rate=settings.critic_rate),
+        ]
+        if settings.adversarial_weight:
+            self.discriminator = Judge(settings, teacher.settings.text_width, shape)
+            rate = settings.discriminator_rate
+            self.phases.append(Phase("discriminator", self.discriminator_loss, rate=rate))
+
+    def calibrate(self, batch: Batch) -> None:
+        super().calibrate(batch)
+        for network in (self.student, self.critic):
+            network.load_state_dict(self.teacher.unet.network.state_dict())
+
+    def _inputs(self, reading: Reading, noise: Noise) -> tuple[Tensor, Tensor]:
+        """What each of the student's steps is given: images [steps, B, C, H, W], and times."""
+        count, first = self.settings.student_steps, self.settings.first_time
+        inputs = [first * noise.image(self.shape.channels, self.shape.size)]
+        inputs[0] = inputs[0] + (1 - first) * self.student.get_buffer("mean")
+        times = [
+            inputs[0].new_full((len(inputs[0]),), first * (1 - n / count)) for n in range(count)
+        ]
+        for time, following in pairwise(times):
+            with torch.no_grad():
+                clean = self.student(inputs[-1], time, reading).clamp(-1, 1)
+            inputs.append(add_noise(clean, following, noise))
+        return torch.stack(inputs), torch.stack(times)
+
+    def student_loss(self, batch: Batch) -> Losses:
+        settings, teacher, noise = self.settings, self.teacher.unet, batch.noise
+        reading = teacher.reader(batch.text)
+        inputs, times = self._inputs(reading, noise)
+        step = (noise.uniform() * settings.student_steps).long()
+        rows = torch.arange(len(step), device=step.device)
+        fakes = self.student(inputs[step, rows], times[step, rows], reading)
+        batch.kept.update(fakes=fakes.detach(), reading=reading)
+        with torch.no_grad():
+            time = self.teacher.times(noise)
+            noisy = add_noise(fakes, time, noise)
+            real = teacher(noisy, time, reading)
+            if settings.teacher_guidance != 1:
+                against = read_negative(teacher.reader, batch.empty, len(fakes))
+                real = teacher(noisy, time, against).lerp(real, settings.teacher_guidance)
+            scale = per_image((fakes - real).abs().mean((1, 2, 3))).clamp(min=1e-3)
+            target = fakes - (self.critic(noisy, time, reading) - real) / scale
+        losses = {"matching": (fakes - target).square().mean() / 2}
+        if settings.adversarial_weight:
+            fooled = self.discriminator.generator_loss(fakes, reading.summary, batch)
+            losses |= {name: settings.adversarial_weight * term for name, term in fooled.items()}
+        return losses
+
+    def critic_loss(self, batch: Batch) -> Losses:
+        fakes, reading, time = (
+            batch.kept["fakes"],
+            batch.kept["reading"],
+            self.teacher.times(batch.noise),
+        )
+        return {"critic": denoising_loss(self.critic, fakes, time, reading, batch.noise)}
+
+    def discriminator_loss(self, batch: Batch) -> Losses:
+        return self.discriminator.loss(batch.kept["fakes"], batch.kept["reading"].summary, batch)
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        reading = self.teacher.unet.reader(text)
+        inputs, times = self._inputs(reading, noise)
+        return self.student(inputs[-1], times[-1], reading)

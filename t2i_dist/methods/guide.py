@@ -1,0 +1,110 @@
+"""Discriminator guidance (Kim et al., 2023), for a flow model that stays as it is.
+
+A discriminator learns to tell noised real images from the teacher's noised samples. Its logit is
+log p_real(x_t) / p_teacher(x_t), so the logit's gradient is what the teacher's score lacks.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from t2i_dist.config import Count, Sampling, Section, Width
+from t2i_dist.data.loader import Batch, to_pixels, to_signed
+from t2i_dist.methods.base import Losses, Method, Phase, Shape
+from t2i_dist.methods.flow import Flow, add_noise, integrate, per_image
+from t2i_dist.models.dcgan import Discriminator
+from t2i_dist.models.layers import FourierFeatures, Linear
+from t2i_dist.seeds import Noise
+from t2i_dist.text.features import Text
+
+TIME_FEATURES = 16
+PIXELS_AT_ONCE = 200_000
+LEAST_SIGNAL = 0.1  # bounds the correction at pure noise, where it would divide by 1 - t = 0
+
+
+class GuideSettings(Section):
+    width: Width = 32
+    hidden_width: Width = 128
+    pool: Count = 8192  # samples of the teacher, made once
+
+
+class Pool(nn.Module):
+    """The teacher's images with their captions' summaries. As buffers, they are checkpointed."""
+
+    pixels: Tensor
+    summaries: Tensor
+
+    def __init__(self, count: int, shape: Shape, text_width: int) -> None:
+        super().__init__()
+        pixels = torch.zeros(count, shape.size, shape.size, shape.channels, dtype=torch.uint8)
+        self.register_buffer("pixels", pixels)
+        self.register_buffer("summaries", torch.zeros(count, text_width))
+
+
+class TimedDiscriminator(nn.Module):
+    def __init__(self, settings: GuideSettings, shape: Shape, text_width: int) -> None:
+        super().__init__()
+        self.pool = Pool(settings.pool, shape, text_width)
+        self.time = FourierFeatures(TIME_FEATURES, 1.0)
+        self.condition = Linear(TIME_FEATURES + text_width, text_width)
+        self.network = Discriminator(
+            text_width, shape.size, shape.channels + 1, settings.width, hidden=settings.hidden_width
+        )
+
+    def forward(self, noisy: Tensor, time: Tensor, summary: Tensor) -> Tensor:
+        condition = F.silu(self.condition(torch.cat([self.time(time), summary], 1)))
+        plane = per_image(2 * time - 1).expand_as(noisy[:, :1])
+        return self.network(torch.cat([noisy, plane], 1), condition).logits
+
+
+class Guide(Method):
+    Settings = GuideSettings
+    teachers = ("flow",)
+    training_only = ("discriminator.pool",)
+    sampler_options = ("steps", "guidance", "negative", "discriminator_guidance")
+
+    def __init__(self, settings: GuideSettings, shape: Shape, teacher: Flow) -> None:
+        super().__init__()
+        self.shape, self.teacher = shape, teacher
+        self.discriminator = TimedDiscriminator(settings, shape, teacher.settings.text_width)
+        self.phases = [Phase("discriminator", self.loss)]
+
+    def calibrate(self, batch: Batch) -> None:
+        """Fill the pool from the sampler that is to be corrected: ours, less the correction."""
+        pool, device = self.discriminator.pool, batch.images.device
+        count = len(pool.pixels)
+        for rows in torch.arange(count).split(max(1, PIXELS_AT_ONCE // self.shape.size**2)):
+            text = batch.text.take(rows.to(device) % len(batch.images))
+            noise = Noise.for_images(rows.tolist(), device)
+            pool.pixels[rows] = to_pixels(
+                self.teacher.sample(text, batch.empty, noise, self.sampling)
+            )
+            pool.summaries[rows] = self.teacher.unet.reader(text).summary
+
+    def loss(self, batch: Batch) -> Losses:
+        pool, noise = self.discriminator.pool, batch.noise
+        rows = (noise.uniform() * len(pool.pixels)).long()
+        time = self.teacher.times(noise)
+        summary = self.teacher.unet.reader(batch.text).summary
+        real = self.discriminator(add_noise(batch.images, time, noise), time, summary)
+        made = add_noise(to_signed(pool.pixels[rows]), time, noise)
+        fake = self.discriminator(made, time, pool.summaries[rows])
+        return {"discriminator": (F.softplus(-real) + F.softplus(fake)).mean()}
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        plain = self.teacher.denoiser(text, negative, sampling)
+        summary = self.teacher.unet.reader(text).summary
+
+        def corrected(x: Tensor, time: float) -> Tensor:
+            with torch.enable_grad():
+                noisy = x.detach().requires_grad_()
+                logits = self.discriminator(noisy, x.new_full((len(x),), time), summary)
+                [gradient] = torch.autograd.grad(logits.sum(), noisy)
+            # By Tweedie's formula, a change of score moves the clean image by t² / (1 - t) of it.
+            reach = sampling.discriminator_guidance * time**2 / max(1 - time, LEAST_SIGNAL)
+            return plain(x, time).add(gradient, alpha=reach).clamp(-1, 1)
+
+        start = noise.image(self.shape.channels, self.shape.size)
+        return integrate(
+            corrected if sampling.discriminator_guidance else plain, start, sampling.steps
+        )

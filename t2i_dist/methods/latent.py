@@ -1,0 +1,55 @@
+"""Latent diffusion: flow matching on an autoencoder's normalised latents."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from t2i_dist.config import Sampling
+from t2i_dist.data.loader import Batch
+from t2i_dist.methods.autoencoding import Autoencoding
+from t2i_dist.methods.base import Losses, Shape
+from t2i_dist.methods.flow import Flow, FlowSettings
+from t2i_dist.seeds import Noise
+from t2i_dist.text.features import Text
+
+DEVIATION = 0.7  # of the normalised latents: about that of pixels, so the same times suit both
+
+
+class Latent(Flow):
+    teachers = ("autoencoder",)
+    training_only = ("teacher.autoencoder.encoder",)
+    bound = torch.inf
+
+    def __init__(self, settings: FlowSettings, shape: Shape, teacher: Autoencoding) -> None:
+        side, channels = teacher.autoencoder.latent_side, teacher.settings.latent_channels
+        super().__init__(settings, shape._replace(size=side, channels=channels), None)
+        self.teacher = teacher
+        self.encode = self._encode
+        self.unet.register_buffer("latent_mean", torch.zeros(channels, side, side))
+        self.unet.register_buffer("latent_scale", torch.ones(()))
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self.teacher.autoencoder.encode(images)[0]
+
+    @property
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        return self.unet.get_buffer("latent_mean"), self.unet.get_buffer("latent_scale")
+
+    def _normalised(self, batch: Batch) -> Batch:
+        mean, scale = self._statistics
+        return replace(batch, images=(batch.images - mean) * scale)
+
+    def calibrate(self, batch: Batch) -> None:
+        mean, scale = self._statistics
+        mean.copy_(batch.images.double().mean(0))
+        scale.copy_(DEVIATION / (batch.images - mean).double().std().clamp(min=1e-3))
+        super().calibrate(self._normalised(batch))
+
+    def loss(self, batch: Batch) -> Losses:
+        return super().loss(self._normalised(batch))
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        mean, scale = self._statistics
+        latents = super().sample(text, negative, noise, sampling)
+        return self.teacher.autoencoder.decode(latents / scale + mean)

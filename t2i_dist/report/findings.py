@@ -1,0 +1,104 @@
+"""All that the report shows of one run: read from its folder, or measured now."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+
+from t2i_dist import model_file, pictures
+from t2i_dist.config import Metric
+from t2i_dist.data.prepared import Prepared
+from t2i_dist.evaluation import evaluator, job
+from t2i_dist.evaluation.evaluator import Score
+from t2i_dist.model_file import Card
+from t2i_dist.pipeline import Pipeline
+from t2i_dist.training import monitor, run_folder
+from t2i_dist.world import World
+
+COLUMNS = 10
+Curve = dict[int, float]
+
+
+@dataclass(frozen=True)
+class Findings:
+    name: str
+    card: Card
+    weights: int
+    curves: dict[str, Curve]  # empty for a model file on its own
+    by_steps: dict[int, dict[str, Score]]  # scores, by the number of sampling steps
+    grid: Image.Image | None
+    images_per_second: float | None
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        return self.by_steps.get(self.card.blueprint.sample.steps, {})
+
+    def against_steps(self, score: str) -> list[tuple[float, float]]:
+        points = [(n, s[score]["mean"]) for n, s in sorted(self.by_steps.items()) if score in s]
+        return list(points) if len(points) > 1 else []
+
+    @property
+    def seconds(self) -> Curve:
+        return self.curves.get(monitor.SECONDS, {})
+
+    @property
+    def training_seconds(self) -> float | None:
+        return self.seconds.get(self.card.step)
+
+    def against_time(self, score: str) -> list[tuple[float, float]]:
+        """The scores logged during training, and the final one."""
+        points = dict(self.curves.get(f"scores/{score}", {}))
+        if score in self.scores:
+            points[self.card.step] = self.scores[score]["mean"]
+        return [
+            (self.seconds[step], points[step]) for step in sorted(points) if step in self.seconds
+        ]
+
+
+def read_curves(run: Path) -> dict[str, Curve]:
+    if not (run / run_folder.TENSORBOARD).is_dir():
+        return {}
+    events = EventAccumulator(str(run / run_folder.TENSORBOARD), {SCALARS: 0}).Reload()
+    return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()[SCALARS]}
+
+
+def _sample(pipeline: Pipeline) -> tuple[Image.Image, float]:
+    """The grid, and the images a second at which `generate` makes it."""
+    prompts = pipeline.card.prompts[1:]
+    listed = [prompt for prompt in prompts for _ in range(COLUMNS)]
+    pipeline.generate(prompts[0])  # the first call pays for start-up
+    began, rounds = time.perf_counter(), 0
+    while not rounds or time.perf_counter() - began < 1:
+        images, rounds = pipeline.generate(listed), rounds + 1
+    speed = rounds * len(listed) / (time.perf_counter() - began)
+    rows = np.split(np.stack([np.atleast_3d(np.asarray(image)) for image in images]), len(prompts))
+    return pictures.grid(list(zip(prompts, rows, strict=True))), speed
+
+
+def examine(
+    run: Path, data_dir: Path | None, count: int | None, metrics: Sequence[Metric], world: World
+) -> Findings:
+    model = model_file.read(run)
+    pipeline = Pipeline(model, world.device)
+    weights = sum(tensor.numel() for tensor in model.weights.values())
+    common = str(run), model.card, weights, read_curves(run)
+    if not pipeline.method.generates:
+        picture = monitor.picture_path(run, model.card.step)
+        return Findings(*common, {}, Image.open(picture) if picture.is_file() else None, None)
+    data = Prepared(data_dir) if data_dir else job.training_set(model.card)
+    by_steps = job.kept_scores(run, data)
+    scores = by_steps.setdefault(model.card.blueprint.sample.steps, {})
+    wanted = [
+        metric
+        for metric in metrics or evaluator.quick_metrics(data)
+        if metric not in scores or count not in (None, scores[metric]["images"])
+    ]
+    if wanted:
+        scores |= job.score(
+            job.Request(run, data.folder, count, options=evaluator.Options(wanted)), world
+        )
+    return Findings(*common, by_steps, *_sample(pipeline))

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.spatial
+import torch
+from torch_fidelity.metric_isc import isc_features_to_metric
+from torchmetrics.image.fid import _compute_fid
+from torchmetrics.image.kid import poly_mmd
+
+from t2i_dist.evaluation import metrics
+from t2i_dist.evaluation.metrics import Moments
+
+
+def features(count, width=24, seed=0, shift=0.0):
+    generator = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(width, width, generator=generator) / width**0.5
+    return (torch.randn(count, width, generator=generator) @ mixing + shift).relu()
+
+
+def distance(a, b):
+    return metrics.frechet_distance(Moments.of(a), Moments.of(b))
+
+
+def test_frechet_distance_equals_scipys_and_torchmetrics():
+    a, b = features(300).double(), features(250, seed=1, shift=0.2).double()
+    first, second = np.cov(a.numpy().T), np.cov(b.numpy().T)
+    root = scipy.linalg.sqrtm(first @ second).real
+    expected = float((a.mean(0) - b.mean(0)).square().sum()) + np.trace(first + second - 2 * root)
+    assert distance(a, b) == pytest.approx(expected, rel=1e-8)
+    assert distance(a, b) == pytest.approx(
+        float(_compute_fid(a.mean(0), a.T.cov(), b.mean(0), b.T.cov()))
+    )
+
+
+def test_frechet_distance_with_fewer_images_than_features():
+    a, b = features(20, 256).double(), features(30, 256, seed=1).double()
+    x, y = (a - a.mean(0)) / 19**0.5, (b - b.mean(0)) / 29**0.5
+    cross = scipy.linalg.svdvals((x @ y.T).numpy()).sum()
+    expected = (
+        (a.mean(0) - b.mean(0)).square().sum() + x.square().sum() + y.square().sum() - 2 * cross
+    )
+    assert distance(a, b) == pytest.approx(float(expected), rel=1e-6)
+    assert distance(a, a) == pytest.approx(0, abs=1e-6)
+
+
+def test_inception_score_equals_torch_fidelitys():
+    logits = 3 * features(200, 50)
+    expected = isc_features_to_metric(logits, splits=10, shuffle=False)
+    assert metrics.inception_score(logits) == pytest.approx(tuple(expected.values()), rel=1e-6)
+
+
+def test_kernel_distance_equals_torchmetrics(monkeypatch):
+    a, b = features(120), features(150, seed=1, shift=0.1)
+    monkeypatch.setattr(metrics, "KID_SUBSET_SIZE", 50)
+    generator = torch.Generator().manual_seed(0)
+    picks = [[torch.randperm(len(x), generator=generator)[:50] for _ in range(100)] for x in (a, b)]
+    each = torch.stack(
+        [poly_mmd(a[i].double(), b[j].double()) for i, j in zip(*picks, strict=True)]
+    )
+    expected = float(each.mean()), float(each.std(correction=0))
+    assert metrics.kernel_distance(a, b) == pytest.approx(expected, rel=1e-8)
+    monkeypatch.setattr(metrics, "KID_WHOLE_KERNEL", 0)
+    assert metrics.kernel_distance(a, b) == pytest.approx(expected, rel=1e-8)
+
+
+def test_precision_and_recall_equal_scipys(monkeypatch):
+    monkeypatch.setattr(metrics, "DISTANCES_AT_ONCE", 5000)
+    a, b = features(200, 6), features(180, 6, seed=1)
+    for manifold, queries in [(a, b), (b, a)]:
+        radii = scipy.spatial.KDTree(manifold).query(manifold, k=4)[0][:, -1]
+        expected = (scipy.spatial.distance.cdist(queries, manifold) <= radii).any(1).mean()
+        assert 0.05 < expected < 0.95
+        assert metrics.coverage(manifold, queries) == pytest.approx(expected)
+
+
+def test_nearest_distances_equal_scipys(digits):
+    images = torch.tensor(digits[0][:300])
+    expected = scipy.spatial.distance.cdist(images[90:130].flatten(1), images[:100].flatten(1)).min(
+        1
+    )
+    found = metrics.nearest_distances(images[90:130], images[:100])
+    np.testing.assert_allclose(found, expected / 255, atol=1e-4)
+    assert found[:10].tolist() == [0] * 10
+
+
+def test_identical_images_give_finite_scores():
+    same, real = features(1).repeat(50, 1), features(50, seed=1)
+    assert metrics.inception_score(same) == pytest.approx((1, 0))
+    expected = (same[0] - real.mean(0)).square().sum() + real.T.cov().trace()
+    assert distance(same, real) == pytest.approx(float(expected), rel=1e-5)
+    assert np.isfinite(metrics.kernel_distance(same, real)).all()
+    assert (metrics.coverage(same, real), metrics.coverage(same, same)) == (0, 1)

@@ -1,0 +1,150 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import jobs
+from t2i_dist import recipes
+from t2i_dist.config import Sampling
+from t2i_dist.data.loader import Batch
+from t2i_dist.methods import METHODS
+from t2i_dist.methods.base import Shape
+from t2i_dist.methods.flow import integrate
+from t2i_dist.model_file import Blueprint
+from t2i_dist.seeds import Noise
+from t2i_dist.text.features import Text
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def blueprint(recipe, shape, *extra):
+    teacher = jobs.TEACHERS.get(recipe)
+    config = recipes.resolve(recipe, [*jobs.TINY[recipe], *extra, *["teacher=x"] * bool(teacher)])
+    return Blueprint(
+        method=config.method,
+        model=config.model,
+        shape=shape,
+        sample=config.sample,
+        teacher=teacher and blueprint(teacher, shape),
+    )
+
+
+def batch_for(shape, device, count=3):
+    features = torch.randn(count, 6, 512, generator=torch.Generator().manual_seed(0)).half()
+    text = Text(features, torch.ones(count, 5, dtype=torch.bool)).to(device)
+    noise = Noise.for_step(0, 1, count, range(count), device)
+    images = noise.image(shape.channels, shape.size).clamp(-1, 1)
+    return Batch(
+        images,
+        text,
+        torch.zeros(count, dtype=torch.long, device=device),
+        text.take(slice(1)),
+        noise,
+    )
+
+
+def exercise(method, batch):
+    """Every loss with its backward pass, and the sampler. Returns the parameters left untrained."""
+    untrained = []
+    encoded = replace(batch, images=method.encode(batch.images)) if method.encode else batch
+    for phase in method.phases:
+        network = method.get_submodule(phase.network).train().requires_grad_()
+        sum(phase.loss(encoded).values()).backward()
+        untrained += [name for name, weight in network.named_parameters() if weight.grad is None]
+        network.requires_grad_(False)
+    return untrained, method.eval().illustrate(batch, method.sampling)
+
+
+def test_the_tests_cover_every_method():
+    assert {blueprint(recipe, Shape(28, 1, ())).method for recipe in jobs.METHODS} == METHODS.keys()
+
+
+class OneDevice(TorchDispatchMode):
+    """The meta device lets some mixtures through that CUDA would refuse."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.dim()]
+        assert len({tensor.device for tensor in tensors}) <= 1, function
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("recipe", jobs.METHODS)
+def test_no_tensor_is_made_on_the_wrong_device(recipe, device):
+    shape = Shape(28, 1, ("a", "b"))
+    method, batch = (
+        blueprint(recipe, shape).build().to(device),
+        batch_for(shape, torch.device(device), 4),
+    )
+    with OneDevice():
+        _, images = exercise(method, batch)
+    assert images.device.type == device
+
+
+@pytest.mark.parametrize(
+    ("size", "channels"), [(17, 3), (28, 3), (32, 1), (64, 3), (128, 1), (128, 3)]
+)
+@pytest.mark.parametrize("recipe", jobs.METHODS)
+def test_size_and_channels_come_from_the_data(recipe, size, channels):
+    shape = Shape(size, channels, ("a",) if size % 64 else (), captioned=size != 28)
+    untrained, images = exercise(blueprint(recipe, shape).build(), batch_for(shape, CPU, 2))
+    assert (untrained, images.shape) == ([], (2, channels, size, size))
+    assert images.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change"),
+    [
+        ("diffusion", "model.skip=concat"),
+        ("diffusion", "model.attention=2"),
+        ("paper-diffusion", "model.skip=concat"),
+        ("paper-diffusion", "model.condition=table"),
+        ("distill", "model.student_steps=4"),
+        ("distill", "model.adversarial_weight=0"),
+    ],
+)
+def test_variants_train_all_their_weights(recipe, change):
+    shape = Shape(28, 1, ("a", "b"))
+    untrained, images = exercise(blueprint(recipe, shape, change).build(), batch_for(shape, CPU))
+    assert (untrained, images.shape) == ([], (3, 1, 28, 28))
+
+
+def test_the_flow_sampler_carries_noise_to_a_gaussian():
+    mean, std = 0.3, 0.5
+
+    def exact(x, t):
+        return mean + (1 - t) * std**2 / ((1 - t) ** 2 * std**2 + t**2) * (x - (1 - t) * mean)
+
+    noise = torch.linspace(-2, 2, 9)
+    coarse, fine = ((integrate(exact, noise, n) - mean - std * noise).abs().max() for n in (16, 64))
+    assert coarse < 0.02
+    assert fine < coarse / 10  # second order
+
+
+def test_the_score_sampler_draws_from_a_gaussian():
+    shape, mean, std = Shape(28, 1, ()), 0.4, 0.2
+    method = blueprint("paper-diffusion", shape).build()
+    assert float(method.std(torch.ones(1))) == pytest.approx(math.sqrt(624 / (2 * math.log(25))))
+    method.unet.forward = lambda x, t, *_: (
+        method.std(t) * (mean - x) / (std**2 + method.std(t) ** 2)
+    )
+    batch = batch_for(shape, CPU, 8)
+    images = (method.sample(batch.text, batch.empty, batch.noise, Sampling(steps=2000)) + 1) / 2
+    assert (float(images.mean()), float(images.std())) == pytest.approx((mean, std), abs=0.008)
+
+
+def test_discriminator_guidance_moves_samples_towards_what_it_calls_real():
+    shape = Shape(28, 1, ())
+    method = blueprint("guide", shape).build()
+    method.discriminator.forward = lambda noisy, *_: 0.05 * noisy.sum((1, 2, 3))  # bright is real
+
+    method.teacher.denoiser = lambda *_: lambda x, t: (1 - t) * x / 2
+
+    def brightness(strength):
+        batch, sampling = batch_for(shape, CPU), Sampling(steps=16, discriminator_guidance=strength)
+        return float(method.sample(batch.text, batch.empty, batch.noise, sampling).mean())
+
+    assert brightness(0) < brightness(1) < brightness(2)

@@ -1,0 +1,98 @@
+"""Training with nothing but PyTorch, as the reference for the engines.
+
+Run as a module, it makes that comparison on every rank of a job: `-m plain CASES.json`.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from t2i_dist import hardware, recipes, world
+from t2i_dist.training import loop, trainer
+
+
+def muon_step(weight, state, settings, rate):
+    beta = settings.betas[0]
+    state["momentum"] = beta * state.get("momentum", 0) + (1 - beta) * weight.grad
+    x = ((1 - beta) * weight.grad + beta * state["momentum"]).flatten(1)
+    x = x / (x.norm() + 1e-8)
+    for _ in range(5):
+        x = 3.4445 * x - 4.7750 * (x @ x.T) @ x + 2.0315 * (x @ x.T) @ (x @ x.T) @ x
+    weight.data *= 1 - settings.lr * rate * settings.weight_decay
+    weight.data -= settings.muon_lr * rate * x.view_as(weight)
+
+
+def train_plainly(config, inputs, loader, parts, bf16):
+    """Each part of the global batch is a forward pass of its own, as BatchNorm sees it."""
+    settings = config.optim
+    method = trainer.build_method(config, inputs, loader.device)
+    networks = [method.get_submodule(phase.network).train() for phase in method.phases]
+    muon = {
+        weight: {}
+        for network in networks
+        for weight in network.parameters()
+        if settings.muon_lr and weight.dim() == 4 and min(weight.shape[0], weight.shape[3]) >= 8
+    }
+    optimizers = [
+        torch.optim.AdamW(
+            [weight for weight in network.parameters() if weight not in muon],
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+        )
+        for network in networks
+    ]
+    for step in range(1, config.train.steps + 1):
+        batches = [loader.batch(step, rows) for rows in parts]
+        for phase, network, optimizer in zip(method.phases, networks, optimizers, strict=True):
+            if step % phase.every:
+                continue
+            rate = loop.rate(config, step) * phase.rate
+            network.requires_grad_().zero_grad()
+            for rows, batch in zip(parts, batches, strict=True):
+                with hardware.autocast(loader.device, bf16):
+                    loss = sum(phase.loss(batch).values())
+                (loss * len(rows) / config.train.batch_size).backward()
+            if settings.clip:
+                torch.nn.utils.clip_grad_norm_(network.parameters(), settings.clip)
+            optimizer.param_groups[0]["lr"] = settings.lr * rate
+            optimizer.step()
+            for weight in network.parameters():
+                if weight in muon:
+                    muon_step(weight, muon[weight], settings, rate)
+            network.requires_grad_(False)
+    return method
+
+
+def largest_gap(recipe, overrides, ranks):
+    """The worst network's distance from plain PyTorch's weights, over how far those moved."""
+    config = recipes.resolve(recipe, [*overrides, "optim.ema=0", "optim.weight_decay=0.1"])
+    inputs = loop.check(config, ranks.size)
+    Path(config.run.dir).mkdir(parents=True, exist_ok=True)
+    ours = trainer.Trainer(config, inputs, None, ranks)
+    steps = range(1, config.train.steps + 1)
+    for step, batches in zip(steps, ours.loader.steps(steps, ours.plan.parts), strict=True):
+        ours.step(step, batches, loop.rate(config, step))
+    parts = [rows for own in ranks.gather(ours.plan.parts) for rows in own]
+    plain = train_plainly(config, inputs, ours.loader, parts, ours.plan.bf16)
+    start = trainer.build_method(config, inputs, ranks.device)
+    gaps = []
+    for engine in ours.engines:
+        found = engine.averaged()
+        names = [name for name, _ in plain.named_parameters() if name in found]
+        a, b, c = (
+            torch.cat([state[name].flatten().cpu() for name in names])
+            for state in (found, plain.state_dict(), start.state_dict())
+        )
+        gaps.append(float((a - b).norm() / (b - c).norm()))
+    return max(gaps)
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    with world.join() as ranks:
+        gaps = {
+            name: largest_gap(*case, ranks) for name, case in json.loads(path.read_text()).items()
+        }
+        ranks.first(lambda: path.with_suffix(".out").write_text(json.dumps(gaps)))

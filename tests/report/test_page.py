@@ -1,0 +1,36 @@
+import re
+import shutil
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import jobs
+
+
+def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, tmp_path):
+    run, out = tmp_path / "<script>$x^$", tmp_path / "report.html"
+    assert (
+        jobs.command("train", *overrides("diffusion", run, "evaluate.every=3", "evaluate.count=12"))
+        == 0
+    )
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert set(events.Tags()["scalars"]) >= {
+        *("loss/flow", "learning_rate", "gradient_norm/unet", "speed/images_per_second"),
+        *("memory/gib", "held_out/loss", "scores/accuracy"),
+    }
+    assert [event.step for event in events.Scalars("scores/accuracy")] == [3, 6]
+    assert (events.Tags()["images"], events.Tags()["tensors"]) == (
+        ["samples"],
+        ["config/text_summary"],
+    )
+
+    alone = shutil.copy(trained("dcgan") / "model.safetensors", tmp_path / "alone.safetensors")
+    assert (
+        jobs.command("report", run, alone, trained("autoencoder"), "--count", 12, "--out", out) == 0
+    )
+    page = out.read_text()
+    assert "<script>" not in page
+    assert "&lt;script&gt;$x^$" in page
+    assert f"{events.Scalars('scores/accuracy')[-1].value:.2%}" in page
+    assert page.count("Real images (") == 1
+    sources = re.findall(r'(?:src|href)="([^,"]*)', page)
+    assert sorted(sources) == ["data:image/png;base64"] * 3 + ["data:image/svg+xml;base64"] * 4

@@ -1,0 +1,74 @@
+import numpy as np
+import open_clip
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from t2i_dist import UserError, weights
+from t2i_dist.data.prepared import Prepared
+from t2i_dist.evaluation.networks import ClipImages
+from t2i_dist.text.clip import TextEncoder
+from t2i_dist.text.features import TOKEN_BLOCK
+from t2i_dist.text.prompts import Prompts
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def reference():
+    model, _, transform = open_clip.create_model_and_transforms("ViT-B-32-quickgelu", "openai")
+    return model.eval().requires_grad_(False), transform
+
+
+def assert_open_clips(reference, captions, found):
+    model, _ = reference
+    tokens = open_clip.tokenize(captions)
+    middle = model.forward_intermediates(
+        text=tokens, text_indices=[TOKEN_BLOCK - 1], normalize_intermediates=True
+    )["text_intermediates"][0]
+    for ids, pooled, per_token, features in zip(
+        tokens, model.encode_text(tokens), middle, found, strict=True
+    ):
+        expected = torch.cat([pooled[None], per_token[: ids.argmax() + 1]])
+        np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-3)  # 16 bits
+
+
+def test_cached_features_equal_open_clips(reference, tiny_data):
+    data, numbers = Prepared(tiny_data), np.array([0, 1, 2, 50, 333, 600])
+    assert_open_clips(reference, data.strings(numbers), data.features(numbers))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_any_caption_equals_open_clips(reference, device):
+    encoder = TextEncoder(torch.device(device))
+    captions = ["7", "wow!!! a café, 七", "word " * 75, "word " * 76]
+    tokens, cut = zip(*map(encoder.tokenize, captions), strict=True)
+    found = encoder.encode(tokens)
+    assert cut == (False, False, False, True)
+    assert found[0][0, :4] == pytest.approx([0.0446, 0.2016, -0.0567, 0.2962], abs=3e-4)
+    assert_open_clips(reference, captions, found)
+
+
+def test_image_vectors_equal_open_clips(reference, digits):
+    model, transform = reference
+    images = digits[0][:2]
+    expected = model.encode_image(torch.stack([transform(Image.fromarray(i)) for i in images]))
+    found = ClipImages(CPU)(torch.tensor(images)[..., None])
+    assert F.cosine_similarity(found, expected).min() > 0.998  # Pillow rounds between its passes
+
+
+def test_only_a_new_prompt_loads_clip_and_a_cut_one_is_said_each_time():
+    prompts = ["a prompt for the cache", "long " * 100]
+    first, second = Prompts(CPU, {}), Prompts(CPU, {})
+    with pytest.warns(UserWarning, match="was cut"):
+        encoded = first.features(prompts)
+    with pytest.warns(UserWarning, match="was cut"):
+        np.testing.assert_equal(second.features(prompts), encoded)
+    assert ("encoder" in vars(first), "encoder" in vars(second)) == (True, False)
+
+
+def test_a_missing_weight_names_the_command(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="t2i-dist fetch"):
+        weights.Weights(weights.CLIP.repository, "absent.safetensors").path()
