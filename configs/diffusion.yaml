@@ -3,7 +3,7 @@ method: flow
 data:
   caption_dropout: 0.1
 train:
-  steps: 2800
+  steps: 3400
   batch_size: 96
 optim:
   lr: 2.5e-3
@@ -13,6 +13,6 @@ optim:
   decay: 0.8
   ema: 0.1
 sample:
-  steps: 12
-  guidance: 1.8
-  guided_times: [0.45, 0.85]
+  steps: 16
+  guidance: 2.1
+  guided_times: [0.53, 0.84]

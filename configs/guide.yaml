@@ -10,7 +10,7 @@ optim:
   decay: 0.8
   ema: 0.1
 sample:
-  steps: 12
-  guidance: 1.8
-  guided_times: [0.45, 0.85]
+  steps: 16
+  guidance: 2.1
+  guided_times: [0.53, 0.84]
   discriminator_guidance: 1.0

@@ -16,6 +16,7 @@ model:
   group: 1
   discriminator_norm: true
   instance_noise: 0.0
+  matching_weight: 0.0
   pixel_weight: 1.0
   feature_weight: 1.0
   initial_std: 0.02

@@ -52,7 +52,7 @@ class Card(Section):
     blueprint: Blueprint
     text_encoder: str
     step: int
-    data_dir: str
+    data_dir: str  # relative to the run's folder, so that a shared model reveals no home folder
     data: str  # the prepared set's fingerprint
     prompts: tuple[str, ...]  # whose features the file holds; the first is ""
 

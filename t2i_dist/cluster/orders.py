@@ -109,7 +109,7 @@ def evaluation(words: list[str], options: Mapping[str, Any], cluster: Cluster) -
     data = Prepared(options["data"]) if options["data"] else None
     if is_run := job.Request(target).is_run:
         card = model_file.read(target).card
-        data = data or job.training_set(card)
+        data = data or job.training_set(target, card)
     evaluator.chosen_metrics(parse_metrics(options["metrics"]), data)
     folder = _log_folder(target if is_run and target.is_dir() else EVALUATIONS, cluster)
     return Order("evaluate", folder, [Task(words)], {})

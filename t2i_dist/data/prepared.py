@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -77,6 +78,16 @@ def read_spans(path: Path, offsets: np.ndarray, lengths: np.ndarray) -> list[byt
         return [os.pread(descriptor, length, offset) for length, offset in spans]
 
 
+def _note(fingerprint: str) -> Path:
+    return files.cache_folder() / "sets" / files.fingerprint(fingerprint)[:32]
+
+
+def last_seen(fingerprint: str) -> list[Path]:
+    """The places that `remember` has noted, the latest first."""
+    note = _note(fingerprint)
+    return list(map(Path, json.loads(note.read_bytes()))) if note.is_file() else []
+
+
 class Prepared:
     """Opening a set checks that each of its files is there, at its full size."""
 
@@ -114,6 +125,12 @@ class Prepared:
         """
         sealed = {name: seal for name, seal in self.manifest["files"].items() if name != FEATURES}
         return files.fingerprint({**self.manifest, "files": sealed})
+
+    def remember(self) -> None:
+        """Note this set's place in the user's cache, so that a model file alone can find it."""
+        places = dict.fromkeys([self.folder.resolve(), *last_seen(self.fingerprint)])
+        with suppress(OSError):  # a read-only home folder only means passing --data
+            files.write_json(_note(self.fingerprint), [str(p) for p in places if p.is_dir()])
 
     @property
     def held_out(self) -> "Split":

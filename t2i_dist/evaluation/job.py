@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from t2i_dist import files, model_file
-from t2i_dist.data.prepared import Prepared
+from t2i_dist.data.prepared import MANIFEST, Prepared, last_seen
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, verdict
 from t2i_dist.evaluation.evaluator import Options, Score
@@ -41,15 +41,13 @@ class Request:
         return self.target.suffix == ".safetensors" or any(map(Path.exists, marks))
 
 
-def training_set(card: Card) -> Prepared:
-    if (
-        Path(card.data_dir).is_dir()
-        and (data := Prepared(Path(card.data_dir))).fingerprint == card.data
-    ):
-        return data
-    raise UserError(
-        f"The model's prepared set is no longer at {card.data_dir}. Name it with --data."
-    )
+def training_set(run: Path, card: Card) -> Prepared:
+    """Where the run's folder says, or where this user last trained on it."""
+    places = [model_file.locate(run).resolve().parent / card.data_dir, *last_seen(card.data)]
+    for folder in places:
+        if (folder / MANIFEST).is_file() and (data := Prepared(folder)).fingerprint == card.data:
+            return data
+    raise UserError("The set that the model was trained on has moved. Name it with --data.")
 
 
 def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | None]:
@@ -61,7 +59,7 @@ def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | No
             pipeline = Pipeline(
                 model_file.read(request.target), world.device, request.options.precision
             )
-            data = data or training_set(pipeline.card)
+            data = data or training_set(request.target, pipeline.card)
             sampling = pipeline.sampling(request.sampling)
             return Generated(
                 pipeline, data, request.count or DEFAULT_COUNT, sampling, request.seed

@@ -90,7 +90,7 @@ class Distill(Method):
                 real = teacher(noisy, time, against).lerp(real, settings.teacher_guidance)
             scale = per_image((fakes - real).abs().mean((1, 2, 3))).clamp(min=1e-3)
             target = fakes - (self.critic(noisy, time, reading) - real) / scale
-        losses = {"matching": (fakes - target).square().mean() / 2}
+        losses = {"distribution": (fakes - target).square().mean() / 2}
         if settings.adversarial_weight:
             fooled = self.discriminator.generator_loss(fakes, reading.summary, batch)
             losses |= {name: settings.adversarial_weight * term for name, term in fooled.items()}

@@ -25,8 +25,8 @@ Denoiser = Callable[[Tensor, float], Tensor]
 
 class FlowSettings(UNetSettings):
     # Training times are sigmoid(time_mean + time_std · normal); a higher mean is more noise.
-    time_mean: float = 0.5
-    time_std: Annotated[float, Field(gt=0)] = 1.0
+    time_mean: float = 0.6
+    time_std: Annotated[float, Field(gt=0)] = 0.9
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -105,8 +105,11 @@ class Flow(Method):
         def denoise(x: Tensor, time: float) -> Tensor:
             times = x.new_full((len(x),), time)
             clean = self.unet(x, times, reading)
-            if sampling.guidance != 1 and first <= time <= last:
-                clean = self.unet(x, times, against).lerp(clean, sampling.guidance)
+            # A step gets the share of guidance that its stretch of time has in the interval.
+            half = 0.5 / sampling.steps
+            share = (min(last, time + half) - max(first, time - half)) / (2 * half)
+            if sampling.guidance != 1 and share > 0:
+                clean = clean.lerp(self.unet(x, times, against), (1 - sampling.guidance) * share)
             return clean.clamp(-self.bound, self.bound)
 
         return denoise

@@ -21,32 +21,24 @@ class DiscriminatorSettings(Section):
     discriminator_width: Width = 16
     discriminator_hidden: Annotated[int, Field(ge=0, le=8192)] = 192  # a dense layer; 0 for none
     discriminator_norm: bool = False
-    discriminator_rate: Annotated[float, Field(gt=0)] = 0.4  # times the optimizer's rates
+    discriminator_rate: Annotated[float, Field(gt=0)] = 0.35  # times the optimizer's rates
     lean: bool = True
     head: Literal["join", "project"] = "project"
-    group: Annotated[int, Field(ge=1, le=64)] = 4  # images whose variety is judged together
-    instance_noise: Weight = 0.4  # the deviation of noise on all that the discriminator sees
-    # Cross-entropy for finding each image's own caption among the batch's, by the projection.
-    real_matching: Weight = 0.2
-    fake_matching: Weight = 0.02
+    group: Annotated[int, Field(ge=1, le=64)] = 5  # images whose variety is judged together
+    instance_noise: Weight = 0.45  # the deviation of noise on all that the discriminator sees
+    # Cross-entropy for finding a real image's own caption among the batch's, by the projection.
+    matching_weight: Weight = 0.1
     feature_weight: Weight = 0.0  # L2 between the batch-mean features of fake and real images
 
 
 class GanSettings(DiscriminatorSettings):
-    width: Width = 16
-    noise_width: Width = 64
+    width: Width = 24
+    noise_width: Width = 48
     text: Literal["tokens", "pooled"] = "tokens"
     text_width: Width = 64
     text_scale: Weight = 0.15  # in the generator, where text that drowns the noise collapses modes
     pixel_weight: Weight = 0.0  # L1 between a fake and a real image of its caption
     initial_std: Weight = 0.0  # of all weights; 0 scales each layer's by its inputs
-
-
-def _matching(name: str, weight: float, judgement: Judgement) -> Losses:
-    if judgement.matches is None or not weight:
-        return {}
-    own = torch.arange(len(judgement.matches), device=judgement.matches.device)
-    return {name: weight * F.cross_entropy(judgement.matches, own)}
 
 
 class Judge(nn.Module):
@@ -85,11 +77,11 @@ class Judge(nn.Module):
     def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
         """Binary cross-entropy on real and on fake images."""
         real, fake = self(batch.images, summary, batch), self(fakes, summary, batch)
-        loss = (F.softplus(-real.logits) + F.softplus(fake.logits)).mean()
-        return {
-            "discriminator": loss,
-            **_matching("real_matching", self.settings.real_matching, real),
-        }
+        losses = {"discriminator": (F.softplus(-real.logits) + F.softplus(fake.logits)).mean()}
+        if real.matches is not None and (weight := self.settings.matching_weight):
+            own = torch.arange(len(fakes), device=fakes.device)
+            losses["matching"] = weight * F.cross_entropy(real.matches, own)
+        return losses
 
     def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
         fake = self(fakes, summary, batch)
@@ -97,7 +89,7 @@ class Judge(nn.Module):
         if weight := self.settings.feature_weight:
             means = (j.features.float().mean(0) for j in (fake, self(batch.images, summary, batch)))
             losses["features"] = weight * F.mse_loss(*means)
-        return losses | _matching("fake_matching", self.settings.fake_matching, fake)
+        return losses
 
 
 class Gan(Method):

@@ -37,7 +37,7 @@ class UNetSettings(Section):
     blocks: Annotated[int, Field(ge=1, le=16)] = 1  # a level, going up; one fewer going down
     attention: Annotated[int, Field(ge=1, le=8)] = 1  # how many of the lowest levels read the text
     skip: Skip = "add"
-    core_width: Width = 192
+    core_width: Width = 256
     core_blocks: Depth = 1
     text_width: Width = 64
     embedding_width: Width = 96

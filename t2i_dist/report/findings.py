@@ -89,7 +89,7 @@ def examine(
     if not pipeline.method.generates:
         picture = monitor.picture_path(run, model.card.step)
         return Findings(*common, {}, Image.open(picture) if picture.is_file() else None, None)
-    data = Prepared(data_dir) if data_dir else job.training_set(model.card)
+    data = Prepared(data_dir) if data_dir else job.training_set(run, model.card)
     by_steps = job.kept_scores(run, data)
     scores = by_steps.setdefault(model.card.blueprint.sample.steps, {})
     wanted = [

@@ -45,7 +45,7 @@ def _open_teacher(config: Config, data: Prepared) -> tuple[ModelFile, str]:
     if teacher.card.data != data.fingerprint:
         raise UserError(
             f"The teacher {run} was made for other data than {config.data.dir}. "
-            f"Set data.dir to the set that it was trained on, which was at {teacher.card.data_dir}."
+            "Set data.dir to the set that it was trained on."
         )
     return teacher, files.seal(path)["sha256"]
 

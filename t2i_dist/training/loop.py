@@ -41,7 +41,6 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
         look = trainer.review.due(step)
         if save:
             monitor.flush(step, UNFIT_TO_SAVE)
-            monitor.sync()
             trainer.save(step, monitor.seconds)
             watch.saved()
         elif look or step % config.log.every == 0:
@@ -99,6 +98,7 @@ def _train(config: Config, inputs: Inputs, world: World) -> Stops:
         return ()
     world.first(lambda: checkpoints.tidy(folder / run_folder.CHECKPOINTS, damaged))
     world.first(lambda: run_folder.record(config))
+    world.first(inputs.data.remember)
     trainer = Trainer(config, inputs, saved, world)
     source = "in memory" if trainer.loader.resident else "streamed"
     world.say(

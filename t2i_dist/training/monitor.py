@@ -2,21 +2,20 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from t2i_dist import files, pictures, progress
 from t2i_dist.config import Config
 from t2i_dist.errors import SharedError
 from t2i_dist.training import run_folder
+from t2i_dist.training.events import Events
 from t2i_dist.world import World
 
 GIVE_UP_AFTER = 10  # skipped steps in a row
@@ -27,12 +26,10 @@ class Monitor:
     def __init__(self, config: Config, world: World, step: int, seconds: float) -> None:
         """`step` and `seconds` are what the run has behind it."""
         self.config, self.world, self.folder = config, world, Path(config.run.dir)
-        self.writer = None
+        self.events = None
         if world.leads:
-            # What a killed job logged after its last checkpoint is hidden, and logged anew.
-            self.writer = SummaryWriter(self.folder / run_folder.TENSORBOARD, purge_step=step + 1)
-            text = run_folder.to_yaml(config).replace("\n", "\n    ")
-            self.writer.add_text("config", f"    {text}", step + 1)  # indented, it stays plain text
+            self.events = Events(self.folder / run_folder.TENSORBOARD, step + 1)
+            self.events.text(step + 1, "config", run_folder.to_yaml(config))
         self.bar = progress.bar(
             "Training", config.train.steps, "steps", initial=step, show=world.leads
         )
@@ -44,14 +41,15 @@ class Monitor:
         self.waiting += [(step, name, value) for name, value in figures.items()]
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if self.writer:
-            for name, value in values.items():
-                self.writer.add_scalar(name, value, step)
+        if self.events:
+            self.events.scalars(step, values)
 
     def flush(self, step: int, give_up_after: int = GIVE_UP_AFTER) -> None:
         """Log all steps up to this one, and stop a run that cannot go on. A collective."""
         if self.waiting:
             self._fetch(step)
+        if self.events:
+            self.events.file.flush()
         if max(self.skipped_in_a_row.values(), default=0) >= give_up_after:
             raise SharedError(
                 f"Stopped at step {step}: the loss or its gradient is no longer finite. "
@@ -62,9 +60,9 @@ class Monitor:
     def _fetch(self, step: int) -> None:
         stacked = torch.stack([value.float() for *_, value in self.waiting]).cpu()
         means = (self.world.add(stacked) / self.world.size).tolist()
-        losses = {}
+        losses, by_step = {}, defaultdict[int, dict[str, float]](dict)
         for (when, name, _), value in zip(self.waiting, means, strict=True):
-            self.scalars(when, {name: value})
+            by_step[when][name] = value
             kind, _, subject = name.partition("/")
             if kind == "loss":
                 losses[subject] = f"{value:.3g}"
@@ -75,6 +73,8 @@ class Monitor:
                 if self.skipped_in_a_row[subject] == 1 and self.world.leads:
                     self.bar.write(f"Step {when} of the {subject} was not finite, and was skipped.")
         self.waiting.clear()
+        for when, values in by_step.items():
+            self.scalars(when, values)
         elapsed = time.perf_counter() - self.clock
         self.seconds += elapsed
         speed = (step - self.step) * self.config.train.batch_size / elapsed
@@ -97,18 +97,13 @@ class Monitor:
 
     def picture(self, step: int, grid: Image.Image) -> None:
         files.write(picture_path(self.folder, step), pictures.png(grid))
-        if self.writer:
-            self.writer.add_image("samples", np.asarray(grid), step, dataformats="HWC")
-
-    def sync(self) -> None:
-        """Before a checkpoint: the steps that it covers will not be logged again."""
-        if self.writer:
-            self.writer.flush()
+        if self.events:
+            self.events.image(step, "samples", grid)
 
     def close(self) -> None:
         self.bar.close()
-        if self.writer:
-            self.writer.close()
+        if self.events:
+            self.events.file.close()
 
 
 def picture_path(folder: Path, step: int) -> Path:

@@ -1,5 +1,6 @@
 """The moving average as a model file, and looks at how good it is."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -65,7 +66,9 @@ class Review:
             blueprint=self.inputs.blueprint,
             text_encoder=self.data.manifest["text_encoder"],
             step=step,
-            data_dir=str(Path(self.config.data.dir).resolve()),
+            data_dir=os.path.relpath(
+                self.data.folder.resolve(), Path(self.config.run.dir).resolve()
+            ),
             data=self.data.fingerprint,
             prompts=tuple(prompts),
         )

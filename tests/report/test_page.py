@@ -20,7 +20,7 @@ def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, t
     assert [event.step for event in events.Scalars("scores/accuracy")] == [3, 6]
     assert (events.Tags()["images"], events.Tags()["tensors"]) == (
         ["samples"],
-        ["config/text_summary"],
+        ["config"],
     )
 
     alone = shutil.copy(trained("dcgan") / "model.safetensors", tmp_path / "alone.safetensors")

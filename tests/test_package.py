@@ -1,0 +1,85 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import jobs
+
+# A part may import only those in its own row or below.
+ROWS = [
+    {"__init__", "__main__", "cli", "train", "evaluate"},
+    {"cluster", "report"},
+    {"training"},
+    {"evaluation", "sampling"},
+    {"pipeline", "model_file", "recipes"},
+    {"methods"},
+    {"models", "data", "text"},
+    {
+        "config",
+        "world",
+        "seeds",
+        "errors",
+        "files",
+        "hardware",
+        "pictures",
+        "progress",
+        "signals",
+        "weights",
+    },
+]
+
+
+def test_imports_go_one_way(pytestconfig):
+    package, row = (
+        pytestconfig.rootpath / "t2i_dist",
+        {n: r for r, names in enumerate(ROWS) for n in names},
+    )
+    upward = set()
+    for path in package.rglob("*.py"):
+        own = path.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("t2i_dist"):
+                parts = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward |= {(own, part) for part in parts if row.get(part, len(ROWS)) < row[own]}
+    assert upward == {("cluster", "cli")}  # a Slurm job runs a command
+
+
+def test_the_wheel_runs_the_main_job_under_torchrun_in_an_empty_folder(pytestconfig, tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    source, root = tmp_path / "source", pytestconfig.rootpath
+    for name in ("t2i_dist", "configs", "slurm"):
+        shutil.copytree(root / name, source / name, symlinks=True, ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(root / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True
+    )
+    [wheel] = source.glob("dist/*.whl")
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    shutil.rmtree(source)
+    for name in ("mnist/README.md", "cluster/profiles/a100.yaml", "report/page.html"):
+        assert (site / "t2i_dist" / name).is_file()
+
+    (empty := tmp_path / "empty").mkdir()
+
+    def run(*line):
+        return jobs.finish(jobs.start(line, empty, PYTHONPATH=os.fspath(site)))
+
+    assert str(site) in run(sys.executable, "-c", "import t2i_dist; print(t2i_dist.__file__)")
+    output = run(*jobs.launcher("t2i_dist.train", 2), "train.steps=3")
+    assert output.count("Kept 60,000 training and 10,000 test images") == 1
+    assert "2 CPU ranks, ZeRO stage 1" in output
+    run(
+        sys.executable,
+        "-m",
+        "t2i_dist",
+        "sample",
+        "runs/diffusion",
+        "--prompt",
+        "7",
+        "--out",
+        "out",
+    )
+    assert (empty / "out/images/000000.png").is_file()
