@@ -24,4 +24,6 @@ log:
   samples_every: 2500
 sample:
   steps: 32
-  guidance: 2.0
+  guidance: 3.0
+  guided_times: [0.3, 0.9]
+  temperature: 1.0

@@ -11,6 +11,7 @@ optim:
   ema: 0.1
 sample:
   steps: 16
-  guidance: 2.1
+  guidance: 2.3
+  temperature: 1.04
   guided_times: [0.53, 0.84]
   discriminator_guidance: 1.0

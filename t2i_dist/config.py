@@ -96,6 +96,7 @@ class Sampling(Section):
     steps: Annotated[int, Field(ge=1, le=MAX_SAMPLING_STEPS)] = 1
     guidance: Annotated[float, Field(ge=0, le=100)] = 1.0
     guided_times: Annotated[tuple[Share, Share], Listed] = (0.0, 1.0)
+    temperature: Annotated[float, Field(gt=0, le=2)] = 1.0
     discriminator_guidance: Annotated[float, Field(ge=0, le=100)] = 0.0
 
 

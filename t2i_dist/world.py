@@ -102,7 +102,9 @@ def _start() -> World:
     store, rank, size = _store()
     device = hardware.default_device(int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+        # torchrun's ranks all see the same GPUs. Slurm may show each task only its own.
+        local = int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
+        if local > torch.cuda.device_count():
             raise SharedError(
                 f"This node has more ranks than its {torch.cuda.device_count()} GPUs. "
                 "Lower --nproc_per_node."

@@ -114,3 +114,12 @@ def test_commands_import_only_what_they_need(trained, overrides, tmp_path):
     assert not {"deepspeed", "open_clip", "torch._dynamo"} & modules
     modules = imported_by("train", *overrides("diffusion", tmp_path / "run", steps=1))
     assert not {"open_clip", "huggingface_hub"} & modules
+
+
+@pytest.mark.parametrize("recipe", GENERATORS)
+def test_bf16_trains_and_samples_close_to_fp32(recipe, overrides, tmp_path):
+    settings = overrides(recipe, tmp_path, "engine.precision=bf16", "log.samples_every=0", steps=2)
+    assert jobs.command("train", "--config", recipe, *settings) == 0
+    assert all(count == 2 for name, count in jobs.state(tmp_path).items() if "updates/" in name)
+    low, high = (t2i_dist.load(tmp_path, precision=p).generate("1") for p in ("bf16", "fp32"))
+    assert np.abs(pixels(low) - pixels(high)).mean() < 4

@@ -70,7 +70,7 @@ class Flow(Method):
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
-        reader = TextReader(settings.text_width, len(shape.classes), shape.captioned)
+        reader = TextReader(settings.text_width, len(shape.classes), shape.captioned, gain=0.1)
         self.unet = Conditioned(reader, UNet(shape.size, shape.channels, settings))
         self.phases = [Phase("unet", self.loss)]
 
@@ -114,6 +114,10 @@ class Flow(Method):
 
         return denoise
 
+    def solve(self, denoise: Denoiser, noise: Noise, sampling: Sampling) -> Tensor:
+        """A `temperature` a little above 1 gives back the variety that guidance takes."""
+        start = sampling.temperature * noise.image(self.shape.channels, self.shape.size)
+        return integrate(denoise, start, sampling.steps)
+
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        start = noise.image(self.shape.channels, self.shape.size)
-        return integrate(self.denoiser(text, negative, sampling), start, sampling.steps)
+        return self.solve(self.denoiser(text, negative, sampling), noise, sampling)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from t2i_dist.config import Count, Sampling, Section, Width
 from t2i_dist.data.loader import Batch, to_pixels, to_signed
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.methods.flow import Flow, add_noise, integrate, per_image
+from t2i_dist.methods.flow import Flow, add_noise, per_image
 from t2i_dist.models.dcgan import Discriminator
 from t2i_dist.models.layers import FourierFeatures, Linear
 from t2i_dist.seeds import Noise
@@ -104,7 +104,5 @@ class Guide(Method):
             reach = sampling.discriminator_guidance * time**2 / max(1 - time, LEAST_SIGNAL)
             return plain(x, time).add(gradient, alpha=reach).clamp(-1, 1)
 
-        start = noise.image(self.shape.channels, self.shape.size)
-        return integrate(
-            corrected if sampling.discriminator_guidance else plain, start, sampling.steps
-        )
+        denoise = corrected if sampling.discriminator_guidance else plain
+        return self.teacher.solve(denoise, noise, sampling)

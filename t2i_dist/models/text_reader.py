@@ -67,10 +67,11 @@ class TextReader(nn.Module):
     `captioned`, that vector is the whole summary, since the wording says nothing more of the image.
     """
 
-    def __init__(self, width: int, classes: int, captioned: bool) -> None:
+    def __init__(self, width: int, classes: int, captioned: bool, gain: float = 1.0) -> None:
+        """Random first weights respond to words never seen; a small `gain` leaves few of them."""
         super().__init__()
         self.standardise = Standardise()
-        self.narrow = Linear(WIDTH, width)
+        self.narrow = Linear(WIDTH, width, gain)
         self.salience = Linear(width, HEADS, gain=0.1, bias=False)
         self.pooled = Linear(WIDTH, width, bias=False) if captioned else None
         self.classify = Linear(width, classes + 1) if classes else None

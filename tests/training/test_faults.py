@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jobs
-from t2i_dist import files
+from t2i_dist import files, model_file
 from t2i_dist.methods.flow import Flow
 
 SHARD = "rank-00000.safetensors"
@@ -212,3 +212,18 @@ def test_a_wrong_teacher_is_refused(recipe, trained, other_data, overrides, tmp_
     assert "the teacher's own folder" in error(f"run.dir={teacher}")
     assert jobs.command("train", "--config", recipe, *overrides(recipe, tmp_path)) == 0
     assert jobs.snapshot(teacher) == before
+
+
+def test_a_student_takes_over_a_dcgans_discriminator(trained, overrides, tmp_path, capsys):
+    def train(run):
+        settings = overrides("distill", tmp_path, f"start_from={run}", "optim.lr=1e-12", steps=1)
+        return jobs.command("train", "--config", "distill", *settings)
+
+    assert train(trained("diffusion")) == train(trained("paper-dcgan")) == 1
+    errors = capsys.readouterr().err
+    assert "has none of the networks" in errors
+    assert "does not fit this model" in errors
+    assert train(trained("dcgan")) == 0
+    name = "discriminator.network.embed.weight"
+    expected = model_file.read(trained("dcgan")).weights[name].flatten()
+    torch.testing.assert_close(jobs.state(tmp_path)[f"weights/{name}"], expected)

@@ -1,0 +1,53 @@
+"""Files that released versions wrote must open, whole, for good. Never write these anew.
+
+formats/1.tar.xz holds a prepared set, and for each method a run that stopped at step 2, on two ranks at
+ZeRO stage 3, with the images and the further step that its own release made from it.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+
+import t2i_dist
+from t2i_dist import model_file
+from t2i_dist.data.prepared import Prepared
+
+
+@pytest.fixture(scope="module", params=[1])
+def stored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    with tarfile.open(Path(__file__).with_name("formats") / f"{request.param}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def test_a_stored_set_opens(stored, digits):
+    data = Prepared(stored / "data")
+    data.check(list(data.manifest["files"]))
+    np.testing.assert_array_equal(
+        data.test.images(np.arange(1))[0, ..., 0], digits[0][1, 5:-6, 5:-6]
+    )
+    assert data.strings(data.test.first_captions(np.arange(1))) == ["2"]
+
+
+@pytest.mark.parametrize("recipe", jobs.METHODS)
+def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path, monkeypatch):
+    expected = json.loads((stored / "expected.json").read_text())[recipe]
+    monkeypatch.chdir(stored)
+    if recipe != "autoencoder":
+        [image] = t2i_dist.load(recipe, precision="fp32").generate("2")
+        assert np.abs(np.array(image, int) - expected["image"]).max() <= 1
+    run = shutil.copytree(stored / recipe, tmp_path / "run")
+    assert (
+        jobs.command("train", "--config", run / "config.yaml", f"run.dir={run}", "train.steps=3")
+        == 0
+    )
+    assert model_file.read(run).card.step == 3
+    state = jobs.state(run)
+    found = {name: float(tensor.double().norm()) for name, tensor in state.items()}
+    assert found == pytest.approx(expected["norms"], rel=1e-2, abs=1e-4)
