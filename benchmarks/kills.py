@@ -78,7 +78,7 @@ if __name__ == "__main__":
         )
         assert finish(recipe, root / "killed") == expected
         print(
-            f"{recipe}: {KILLS_EACH} kills, {sum(in_save)} inside a save; the other rank ended within "
-            f"{max(delays):.1f} s; the last checkpoint and the model file equal the unbroken run's",
+            f"{recipe}: {KILLS_EACH} kills, {sum(in_save)} inside a save; the other rank ended "
+            f"within {max(delays):.1f} s; the final files equal the unbroken run's",
             flush=True,
         )

@@ -1,6 +1,6 @@
 """Samples a second from the loader, beside the stock WebDataset pipeline on the same shards.
 
-Ours also draws a caption for each sample and fetches its features; the stock one has only the label.
+Ours also draws each sample a caption and fetches its features; the stock one has only the label.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """The default recipes against the quality bar, and on phrasings that they never saw.
 
-Seeds 1 to 3 and the even phrasings played no part in tuning. Finished runs are not trained again.
+Tuning uses seed 0 and the odd phrasings. Finished runs are not trained again.
 """
 
 import argparse
@@ -35,10 +35,8 @@ def unseen_accuracy(run: Path, world: World) -> float:
 def report(run: Path, world: World) -> None:
     scores = job.score(job.Request(run, options=evaluator.Options(["accuracy", "novelty"])), world)
     for name in verdict.BAR:
-        score = scores[name]
-        print(
-            f"  {verdict.TITLES[name]}: {verdict.number(name, score['mean'])} (real {verdict.number(name, score['real'])})"
-        )
+        own, real = (verdict.number(name, scores[name][part]) for part in ("mean", "real"))
+        print(f"  {verdict.TITLES[name]}: {own} (real {real})")
     print(f"  Quality bar: {verdict.sentence(scores)}")
     print(f"  Unseen phrasings: {unseen_accuracy(run, world):.1%}", flush=True)
 
@@ -58,6 +56,7 @@ if __name__ == "__main__":
             print(f"{recipe}, seed {seed}")
             if "already finished" not in done.output:
                 print(
-                    f"  {done.training_seconds:.0f} s of training, {done.seconds:.0f} s in all, {done.gigabytes:.2f} GB"
+                    f"  {done.training_seconds:.0f} s of training, {done.seconds:.0f} s in all, "
+                    f"{done.gigabytes:.2f} GB"
                 )
             report(run, World(hardware.default_device()))

@@ -32,5 +32,6 @@ if __name__ == "__main__":
                     saves.append(time.perf_counter() - began - steps[-1])
             between = min(config.checkpoint.every * median(steps), 60 * config.checkpoint.minutes)
             ranks.say(
-                f"{recipe}: {median(saves) * 1000:.0f} ms every {between:.0f} s, or {median(saves) / between:.2%}"
+                f"{recipe}: {median(saves) * 1000:.0f} ms every {between:.0f} s, "
+                f"or {median(saves) / between:.2%}"
             )

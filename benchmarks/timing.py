@@ -17,7 +17,7 @@ RUNS = Path("runs/benchmarks")
 def rates(
     title: str, rivals: Mapping[str, Callable[[], float]], rounds: int = 5
 ) -> dict[str, float]:
-    """Each rival does some work and returns how much. The first is ours; a first round is unscored."""
+    """Each rival does some work and returns how much. The first is ours. One round warms up."""
     found: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(1 + rounds):
         for name, work in rivals.items():

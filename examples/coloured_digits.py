@@ -88,13 +88,15 @@ def read(image: Image.Image) -> tuple[str, str, np.ndarray]:
 @click.option(
     "--mnist", default="data/mnist", help="Prepared MNIST, whose classifier reads digits."
 )
-def check(run: str, mnist: str) -> None:
+@click.option("--guidance", type=float)
+def check(run: str, mnist: str, guidance: float | None) -> None:
     """Score 1,000 images of the pairs that were left out."""
     asked = [
         (left_out(d), d, paper) for d in range(10) for paper in NAMES if paper != left_out(d)
     ] * 20
     inks, papers, strokes = zip(
-        *map(read, t2i_dist.load(run).generate([caption(*a) for a in asked])), strict=True
+        *map(read, t2i_dist.load(run).generate([caption(*a) for a in asked], guidance=guidance)),
+        strict=True,
     )
     classifier = trained_classifier(Prepared(Path(mnist)), World(torch.device("cpu")))
     digits = classifier(torch.from_numpy(np.stack(strokes))[..., None])[1].argmax(1).tolist()

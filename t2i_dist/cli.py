@@ -17,6 +17,8 @@ from t2i_dist.cluster.command import submit
 from t2i_dist.errors import SharedError, explain
 
 PATH = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, dir_okay=False)
+FOLDER = click.Path(path_type=Path, file_okay=False)
 COUNT = click.IntRange(1)
 RANK_0_GRACE = 2  # seconds; torchrun kills all ranks when one exits, perhaps before rank 0 prints
 
@@ -61,7 +63,7 @@ commands.add_command(recipe_option(submit))
 
 @commands.command()
 @click.argument("source")
-@click.option("--out", type=PATH, required=True, help="The folder to make.")
+@click.option("--out", type=FOLDER, required=True, help="The folder to make.")
 @click.option("--size", type=int, help="The side in pixels.  [default: 64, or a small set's own]")
 @click.option("--channels", type=click.Choice([1, 3]), help="[default: 1 if all images are grey]")
 @click.option("--classes", type=PATH, help="A file with a class name for each label, one a line.")
@@ -103,7 +105,7 @@ def train(recipe: str, overrides: tuple[str, ...]) -> None:
 @click.option("--negative", "--negative-prompt", default="", help="What to steer away from.")
 @sampler_options
 @precision_option
-@click.option("--out", type=PATH, required=True, help="The folder for the images.")
+@click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
 def sample(
     run: Path,
     prompts: tuple[str, ...],
@@ -142,7 +144,7 @@ def sample(
 @seed_option
 @sampler_options
 @precision_option
-@click.option("--json", "out", type=PATH, help="Also write the scores to this file.")
+@click.option("--json", "out", type=FILE, help="Also write the scores to this file.")
 def evaluate(
     metrics: str, inception: str, precision: str, out: Path | None, **request: Any
 ) -> None:
@@ -160,7 +162,7 @@ def evaluate(
 
 @commands.command()
 @click.argument("runs", type=PATH, nargs=-1, required=True, metavar="RUN...")
-@click.option("--out", type=PATH, required=True, help="The HTML file to write.")
+@click.option("--out", type=FILE, required=True, help="The HTML file to write.")
 @data_option
 @click.option("--count", type=click.IntRange(2, 10**6), help="Images to score.  [default: 2000]")
 @metrics_option

@@ -12,6 +12,8 @@ from typing import Any, TypedDict
 
 from t2i_dist.errors import UserError
 
+DRAFTS = f".*.{'[0-9a-f]' * 8}.draft"  # what `draft_of` makes
+
 
 class Seal(TypedDict):
     """What a manifest records of a file."""

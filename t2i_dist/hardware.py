@@ -57,3 +57,4 @@ def tune() -> None:
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
     torch.set_flush_denormal(True)  # Adam's second moments decay into them, and they are slow
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32; the fast choice is bf16

@@ -1,7 +1,7 @@
 """Files that released versions wrote must open, whole, for good. Never write these anew.
 
-formats/1.tar.xz holds a prepared set, and for each method a run that stopped at step 2, on two ranks at
-ZeRO stage 3, with the images and the further step that its own release made from it.
+formats/1.tar.xz holds a prepared set, and for each method a run that stopped at step 2, on two
+ranks at ZeRO stage 3, with the image and the further step that its own release made from it.
 """
 
 import json
@@ -9,10 +9,10 @@ import shutil
 import tarfile
 from pathlib import Path
 
-import jobs
 import numpy as np
 import pytest
 
+import jobs
 import t2i_dist
 from t2i_dist import model_file
 from t2i_dist.data.prepared import Prepared

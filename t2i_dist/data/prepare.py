@@ -140,6 +140,8 @@ def prepare(name: str, out: Path, options: Options) -> None:
             print(f"{out} is already prepared from this source.")
         elif target.exists() and (target.is_file() or any(target.iterdir())):
             raise UserError(f"{out} already holds something else. Remove it, or change --out.")
+        elif target.is_mount() or target == Path.cwd():  # a rename cannot, or must not, replace it
+            raise UserError(f"--out must be a new folder. Name one inside it: {out / 'prepared'}")
         return holds_job(target)
 
     if finished():
@@ -157,7 +159,7 @@ def prepare(name: str, out: Path, options: Options) -> None:
             summary = _build(source, draft, out, options)
         except UserError:
             if not (draft / sharding.PARTS).exists():  # nothing to carry on from
-                shutil.rmtree(draft)
+                shutil.rmtree(draft, ignore_errors=True)
             raise
         files.commit(draft, target)
         shutil.rmtree(target / sharding.PARTS)

@@ -7,7 +7,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from t2i_dist import hardware
+from t2i_dist import hardware, weights
 from t2i_dist.config import METRICS, Metric
 from t2i_dist.data.prepared import Prepared, Split
 from t2i_dist.errors import UserError
@@ -57,6 +57,14 @@ def chosen_metrics(
     if not (data and data.manifest["captioned"]):
         lacks["clip"] = "captions that are more than labels"
     return [metric for metric in METRICS if (metric in asked if asked else metric not in lacks)]
+
+
+def fetch_weights(chosen: Sequence[Metric]) -> None:
+    """So that a missing weight stops a job at its start."""
+    if {"is", *COMPARING} & set(chosen):
+        weights.INCEPTION.path()
+    if "clip" in chosen:
+        weights.CLIP.path()
 
 
 def quick_metrics(data: Prepared) -> list[Metric]:

@@ -19,7 +19,7 @@ from t2i_dist.pipeline import Pipeline
 from t2i_dist.world import World
 
 DEFAULT_COUNT = 2000
-KEPT = "scores.json"
+KEPT = ".scores.json"  # a name that no --json will have
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ def score(request: Request, world: World) -> dict[str, Score]:
     keeps = request.is_run and request.target.is_dir() and changed <= {"steps"}
     identity = data and keeps and _identity(request.target, data)  # before training moves on
     scores = evaluator.evaluate(subject, data, request.options, world)
+    if data and "accuracy" in scores:
+        unscored = [name for label, name in enumerate(data.classes) if label not in subject.labels]
+        if unscored:
+            world.say(f"Not scored: {len(unscored)} of the classes, such as {unscored[0]!r}.")
     if identity and data and world.leads and isinstance(subject, Generated):
         kept = kept_scores(request.target, data)
         kept.setdefault(subject.sampling.steps, {}).update(scores)

@@ -3,6 +3,7 @@
 import io
 import pickle
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -29,13 +30,13 @@ def _rgb(images: Tensor) -> Tensor:
     return images.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
 
 
-def _streamline(network: nn.Module) -> nn.Module:
+def _streamline(network: Any) -> Any:
     """Fold each BatchNorm into its convolution, and go channels-last."""
     for block in list(network.eval().modules()):
         if isinstance(conv := getattr(block, "conv", None), nn.Conv2d):
             block.conv = nn.utils.fuse_conv_bn_eval(conv, block.bn)
             block.bn = nn.ReLU(inplace=True)
-    return network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.requires_grad_(False).to(memory_format=torch.channels_last)
 
 
 def inception_name(choice: str) -> str:
@@ -73,7 +74,7 @@ class TimmInception(nn.Module):
             network = InceptionV3()
         state = safetensors.torch.load_file(weights.INCEPTION.path())
         network.load_state_dict({name: state[name] for name in network.state_dict()}, assign=True)
-        self.network: InceptionV3 = _streamline(network)  # type: ignore[assignment]
+        self.network = _streamline(network)
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = F.interpolate(_planes(pixels) / 127.5 - 1, self.side, mode="bilinear")

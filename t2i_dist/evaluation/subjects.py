@@ -29,8 +29,11 @@ class Subject(Protocol):
     def captions(self, rows: np.ndarray) -> list[Features]: ...
 
 
-def draw_rows(split: Split, count: int, draw: int) -> np.ndarray:
-    """Up to `count` random samples. The classes of a labelled set take turns."""
+def draw_rows(split: Split, count: int, draw: int, like_test: bool = False) -> np.ndarray:
+    """Up to `count` random samples. The classes of a labelled set take turns.
+
+    With `like_test`, each class gets as many as a model is asked for, however rare it is.
+    """
     looked_at = min(len(split), max(count, LOOKED_AT))
     rows = order.samples_at(np.arange(looked_at), len(split), seeds.derive("draw", draw))
     if split.data.manifest["captioned"]:
@@ -38,7 +41,18 @@ def draw_rows(split: Split, count: int, draw: int) -> np.ndarray:
     labels = split.samples["label"][rows]
     by_class = np.argsort(labels, kind="stable")
     turns = np.arange(looked_at) - np.searchsorted(labels[by_class], labels[by_class])
-    return rows[by_class[np.argsort(turns, kind="stable")][:count]]
+    in_turn = np.argsort(turns, kind="stable")
+    if like_test:
+        asked = split.data.held_out.samples["label"][asked_rows(split.data, count)]
+        quota = np.bincount(asked, minlength=len(split.data.classes))
+        matching = in_turn[(turns < quota[labels[by_class]])[in_turn]]
+        in_turn = matching if len(matching) > 1 else in_turn
+    return rows[by_class[in_turn][:count]]
+
+
+def asked_rows(data: Prepared, count: int) -> np.ndarray:
+    """The test samples whose captions a model is asked for, repeated if they are too few."""
+    return np.resize(draw_rows(data.held_out, count, 0), count)
 
 
 class Real:
@@ -46,7 +60,7 @@ class Real:
     captioned = True
 
     def __init__(self, split: Split, count: int, draw: int = 0) -> None:
-        self.split, self.rows = split, draw_rows(split, count, draw)
+        self.split, self.rows = split, draw_rows(split, count, draw, split.name == "train")
         self.count, self.labels = len(self.rows), split.samples["label"][self.rows]
         self.key = [split.data.fingerprint, split.name, self.count, draw]
 
@@ -71,7 +85,7 @@ class Generated:
                 f"The model makes {shape.size}-pixel images with {shape.channels} channel(s), and "
                 f"{data.folder} has {data.size} and {data.channels}. Name its own set with --data."
             )
-        rows = np.resize(draw_rows(data.held_out, count, 0), count)
+        rows = asked_rows(data, count)
         self.pipeline, self.data, self.sampling = pipeline, data, sampling
         self.count, self.batch_size = count, pipeline.batch_size
         self.labels = data.held_out.samples["label"][rows]

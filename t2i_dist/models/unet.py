@@ -43,22 +43,32 @@ class UNetSettings(Section):
     embedding_width: Width = 96
 
 
+class Modulate(nn.Module):
+    """Scales and shifts each channel, of a map or a vector, by the time and the text."""
+
+    def __init__(self, width: int, embedding: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.project = Linear(embedding, 2 * width, gain)
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        scale, shift = self.project(embedding).view(len(x), -1, *[1] * (x.dim() - 2)).chunk(2, 1)
+        return torch.addcmul(shift, x, 1 + scale)
+
+
 class Block(nn.Module):
-    """A residual block, whose middle is scaled and shifted by the time and the text."""
+    """A residual block, whose middle is modulated."""
 
     def __init__(self, width: int, embedding: int, dense: bool = False) -> None:
         super().__init__()
         layer = Linear if dense else Conv
         self.dense = dense
         self.first = layer(width, width, bias=False)
-        self.modulate = Linear(embedding, 2 * width)
+        self.modulate = Modulate(width, embedding)
         self.second = layer(width, width, gain=BRANCH_GAIN)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        modulation = self.modulate(embedding)
-        scale, shift = (modulation if self.dense else modulation[:, :, None, None]).chunk(2, 1)
         inner = self.first(F.layer_norm(x, x.shape[1:]) if self.dense else F.silu(x))
-        return x + self.second(F.silu(torch.addcmul(shift, inner, 1 + scale)))
+        return x + self.second(F.silu(self.modulate(inner, embedding)))
 
 
 class CrossAttention(nn.Module):
@@ -104,6 +114,8 @@ class Level(nn.Module):
             return nn.ModuleList(Block(width, settings.embedding_width) for _ in range(count))
 
         self.lowest = side <= LARGEST_CORE_SIDE
+        # What counts as signal depends on the noise level and the caption, from the first layer on.
+        self.modulate = Modulate(width, settings.embedding_width, BRANCH_GAIN)
         self.before = blocks(settings.blocks - 1)  # a block does more good after the core
         if self.lowest:
             self.height = 0
@@ -120,6 +132,7 @@ class Level(nn.Module):
         self.after = blocks(settings.blocks + self.lowest)
 
     def forward(self, x: Tensor, embedding: Tensor, reading: Reading) -> Tensor:
+        x = self.modulate(x, embedding)
         for block in self.before:
             x = block(x, embedding)
         if self.lowest:
@@ -155,6 +168,7 @@ class UNet(nn.Module):
         self.stem = Conv(channels, width, patch + 2, patch, 1)
         self.position = nn.Parameter(torch.zeros(side, side, width))
         self.levels = Level(side, width, settings)
+        self.modulate = Modulate(width, embedding, BRANCH_GAIN)
         self.head = Conv(width, channels * patch**2, gain=0.0)
 
     def forward(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:
@@ -162,4 +176,9 @@ class UNet(nn.Module):
         size = noisy.shape[-1]
         x = self.stem(F.pad(noisy, (0, self.padding) * 2) if self.padding else noisy)
         x = self.levels(x + self.position.permute(2, 0, 1).to(x.dtype), embedding, reading)
-        return F.pixel_shuffle(self.head(F.silu(x)), self.patch)[..., :size, :size] + self.mean
+        return (
+            F.pixel_shuffle(self.head(F.silu(self.modulate(x, embedding))), self.patch)[
+                ..., :size, :size
+            ]
+            + self.mean
+        )

@@ -14,6 +14,7 @@ from t2i_dist.config import Metric
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, job
 from t2i_dist.evaluation.evaluator import Score
+from t2i_dist.evaluation.passes import NOVELTY_QUERIES
 from t2i_dist.model_file import Card
 from t2i_dist.pipeline import Pipeline
 from t2i_dist.training import monitor, run_folder
@@ -90,13 +91,18 @@ def examine(
         picture = monitor.picture_path(run, model.card.step)
         return Findings(*common, {}, Image.open(picture) if picture.is_file() else None, None)
     data = Prepared(data_dir) if data_dir else job.training_set(run, model.card)
-    by_steps = job.kept_scores(run, data)
+    count = count or job.DEFAULT_COUNT
+    by_steps = {
+        steps: {
+            name: score
+            for name, score in kept.items()
+            if score["images"] == (min(count, NOVELTY_QUERIES) if name == "novelty" else count)
+        }
+        for steps, kept in job.kept_scores(run, data).items()
+    }
     scores = by_steps.setdefault(model.card.blueprint.sample.steps, {})
-    wanted = [
-        metric
-        for metric in metrics or evaluator.quick_metrics(data)
-        if metric not in scores or count not in (None, scores[metric]["images"])
-    ]
+    quick = set(evaluator.quick_metrics(data)) & set(evaluator.chosen_metrics((), data))
+    wanted = [metric for metric in metrics or quick if metric not in scores]
     if wanted:
         scores |= job.score(
             job.Request(run, data.folder, count, options=evaluator.Options(wanted)), world

@@ -88,7 +88,8 @@ def _complete(root: Path) -> list[Path]:
 
 def _remove(folder: Path) -> None:
     """Renamed first, so that a half-deleted checkpoint never passes for a damaged one."""
-    shutil.rmtree(folder.rename(files.draft_of(folder)))
+    # On NFS, a file that someone has open cannot go yet. The next start tidies it away.
+    shutil.rmtree(folder.rename(files.draft_of(folder)), ignore_errors=True)
 
 
 def save(
@@ -159,5 +160,5 @@ def tidy(root: Path, damaged: Mapping[Path, str]) -> None:
             aside = aside.with_name(f"{aside.name}-again")
         folder.rename(aside)
         print(f"{problem}. Moved it to {aside}, and went back to the one before.", flush=True)
-    for draft in root.glob(".*.draft"):
+    for draft in root.glob(files.DRAFTS):
         shutil.rmtree(draft, ignore_errors=True)

@@ -8,6 +8,7 @@ from t2i_dist import model_file, signals
 from t2i_dist.config import Config
 from t2i_dist.errors import UserError, is_out_of_memory
 from t2i_dist.evaluation import evaluator
+from t2i_dist.methods import METHODS
 from t2i_dist.training import checkpoints, plan, run_folder
 from t2i_dist.training.checkpoints import Checkpoint
 from t2i_dist.training.inputs import Inputs, ensure_default_data, open_inputs
@@ -37,8 +38,9 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
 
         verdict = watch.poll()
         last = step == config.train.steps
-        save = verdict.save or last or step % config.checkpoint.every == 0
         look = trainer.review.due(step)
+        # Scoring may outlast the grace that a signal gives, so it comes after a save.
+        save = verdict.save or last or step % config.checkpoint.every == 0 or "scores" in look
         if save:
             monitor.flush(step, UNFIT_TO_SAVE)
             trainer.save(step, monitor.seconds)
@@ -60,7 +62,9 @@ def check(config: Config, ranks: int) -> Inputs:
     inputs = open_inputs(config)
     if config.evaluate.every:
         asked = config.evaluate.metrics or evaluator.quick_metrics(inputs.data)
-        evaluator.chosen_metrics(asked, inputs.data)
+        if not METHODS[config.method].generates:
+            raise UserError(f"{config.recipe} makes no images to score. Leave evaluate.every out.")
+        evaluator.fetch_weights(evaluator.chosen_metrics(asked, inputs.data))
     return inputs
 
 
@@ -113,6 +117,7 @@ def _train(config: Config, inputs: Inputs, world: World) -> Stops:
                 f"train.steps rose from {before:,}: the rate now follows the longer schedule."
             )
         trainer.export(done)
+    del saved  # which holds its shards open
     signals.listen()
     with closing(Monitor(config, world, done, seconds)) as monitor:
         stops = run_steps(trainer, monitor, done)
@@ -143,6 +148,6 @@ def train(config: Config, world: World) -> Stops:
         if not is_out_of_memory(error):
             raise
         raise UserError(
-            "Out of memory. Lower train.micro_batch, which leaves the run's meaning as it is.\n"
-            "If the weights themselves do not fit, raise engine.zero_stage on more ranks."
+            "Out of memory. Lower train.micro_batch, which keeps the global batch as it is.\n"
+            "If that does not help, set data.stream=true, or raise engine.zero_stage."
         ) from None

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sysconfig
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -67,6 +69,11 @@ def check_ranks(config: Config, ranks: int) -> None:
         )
 
 
+def _can_compile() -> bool:
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(shutil.which(os.environ.get("CXX", "g++"))) and header.is_file()
+
+
 def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
     device, batch = world.device, config.train.batch_size
     stage = config.engine.zero_stage
@@ -86,9 +93,9 @@ def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
     if wanted == "auto":
         work = bytes_a_sample * batch * config.train.steps / world.size
         wanted = stage < 3 and work > WORTH_COMPILING[device.type]  # stage 3 breaks the graph
-    compiles = wanted and all(world.gather(bool(shutil.which(os.environ.get("CXX", "g++")))))
+    compiles = wanted and all(world.gather(_can_compile()))
     if config.engine.compile is True and not compiles:
-        world.say("There is no C++ compiler, so the networks run uncompiled.")
+        world.say("There is no C++ compiler, or no Python.h, so the networks run uncompiled.")
     bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     return Plan(stage, bf16, compiles, parts, [len(rows) * world.size / batch for rows in parts])
 

@@ -70,6 +70,8 @@ def check_same_run(saved: Progress, config: Config, data: str, teacher: str | No
     before = recipes.parse(saved["config"])
     old, new = flatten(before.model_dump()), flatten(config.model_dump())
     keys = [key for key in new if not key.startswith(FREE) and old.get(key) != new[key]]
+    if config.start_from and not before.start_from:  # it may move, or be left out, later
+        keys.append("start_from")
     if "method" in keys:
         keys = ["method"]
     if not keys and config.train.steps < before.train.steps:
@@ -88,6 +90,6 @@ def check_same_run(saved: Progress, config: Config, data: str, teacher: str | No
 
 def record(config: Config) -> None:
     folder = Path(config.run.dir)
-    for draft in filter(Path.is_file, folder.glob(".*.draft")):
+    for draft in filter(Path.is_file, folder.glob(files.DRAFTS)):
         draft.unlink()
     files.write(folder / CONFIG, (HEADER + to_yaml(config)).encode())

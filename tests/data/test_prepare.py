@@ -150,3 +150,9 @@ def test_the_unseen_phrasings_share_no_template_with_training(pytestconfig):
     assert not unseen & {
         f"{opening} {subject}{ending}".strip() for opening, subject, ending in templates
     }
+
+
+def test_the_working_folder_is_not_replaced(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert jobs.command("prepare", "mnist", "--out", ".") == 1
+    assert "must be a new folder" in capsys.readouterr().err

@@ -23,6 +23,10 @@ def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, t
         ["config"],
     )
 
+    assert [path.name for path in jobs.checkpoints(run)] == ["step-00000003", "step-00000006"]
+    quick_look = ["--count", 2, "--metrics", "accuracy", "--json", run / "scores.json"]
+    assert jobs.command("evaluate", run, *quick_look) == 0
+
     alone = shutil.copy(trained("dcgan") / "model.safetensors", tmp_path / "alone.safetensors")
     assert (
         jobs.command("report", run, alone, trained("autoencoder"), "--count", 12, "--out", out) == 0
@@ -31,6 +35,7 @@ def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, t
     assert "<script>" not in page
     assert "&lt;script&gt;$x^$" in page
     assert f"{events.Scalars('scores/accuracy')[-1].value:.2%}" in page
+    assert "on 2 images" not in page
     assert page.count("Real images (") == 1
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)
     assert sorted(sources) == ["data:image/png;base64"] * 3 + ["data:image/svg+xml;base64"] * 4

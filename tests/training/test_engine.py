@@ -42,10 +42,7 @@ def take_step(trainer, step=1):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("recipe", jobs.METHODS)
-def test_updates_equal_plain_pytorchs(
-    recipe, stage, device, ranks, overrides, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_updates_equal_plain_pytorchs(recipe, stage, device, ranks, overrides, tmp_path):
     extra = [f"engine.zero_stage={stage}", f"train.micro_batch={4 if stage % 2 else 10}"]
     assert ranks.device.type == device
     assert plain.largest_gap(recipe, overrides(recipe, tmp_path, *extra, steps=3), ranks) < ROUNDING

@@ -1,8 +1,8 @@
 """The recipes as shipped, at their full widths. Minutes on two cores."""
 
-import jobs
 import pytest
 
+import jobs
 from t2i_dist import model_file, recipes
 
 pytestmark = pytest.mark.exhaustive

@@ -164,6 +164,7 @@ def test_a_lost_model_file_is_written_again(run, trained):
         ("run.seed=1", "run.seed was 0, and is now 1"),
         ("train.batch_size=12", "train.batch_size was 10, and is now 12"),
         ("train.steps=5", "train.steps was 6, and is now 5"),
+        ("start_from=other", "start_from was None, and is now other"),
         ("model.skip=concat", "model.skip was add, and is now concat"),
     ],
 )
