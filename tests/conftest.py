@@ -54,6 +54,7 @@ def fresh_process(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    torch.set_flush_denormal(False)  # with it, SciPy's KDTree recurses without end
     handlers = {number: signal.getsignal(number) for number in signals.STOPS}
     yield
     for number, handler in handlers.items():

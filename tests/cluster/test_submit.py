@@ -66,8 +66,8 @@ def test_a_sweep_is_the_product_of_its_texts(submit):
 
 
 @pytest.mark.parametrize("recipe", jobs.TINY)
-def test_the_job_gets_the_config_that_was_checked(recipe, tiny_data):
-    overrides = jobs.overrides(recipe, tiny_data, "a ${b", "optim.lr=1e-5")
+def test_the_job_gets_the_config_that_was_checked(recipe, overrides):
+    overrides = overrides(recipe, "a ${b", "optim.lr=1e-5")
     order = orders.training(recipe, overrides, [], settings.resolve("a100"), dry_run=True)
     [(path, text)] = order.frozen.items()
     files.write(path, text.encode())
