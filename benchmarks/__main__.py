@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("quality", "training", "commands", "text", "loading", "scoring"),
-    *("saving", "growth", "kills"),
+    *("quality", "peer", "training", "commands", "text", "loading", "scoring"),
+    *("steps", "memory", "saving", "growth", "kills"),
 )
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import os
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import t2i_dist
-from benchmarks.timing import RUNS, command, prepared_mnist, python, rates
+from benchmarks.timing import RUNS, command, prepared_mnist, rates, torchrun
 
 ROOT = RUNS / "commands"
 STEPS = 150
@@ -22,13 +23,10 @@ def train(name: str, *settings: str) -> list[str]:
     ]
 
 
-def ranks_rate(ranks: int) -> float:
+def ranks_rate(ranks: int, name: str = "ranks") -> float:
     """Images/s with one thread and 96 images for each rank."""
-    settings = train("ranks", f"train.steps={STEPS}", f"train.batch_size={96 * ranks}")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-    return (
-        STEPS * 96 * ranks / python(*torchrun, "-m", "t2i_dist.train", *settings).training_seconds
-    )
+    settings = train(name, f"train.steps={STEPS}", f"train.batch_size={96 * ranks}")
+    return STEPS * 96 * ranks / torchrun(ranks, "t2i_dist.train", *settings).training_seconds
 
 
 if __name__ == "__main__":
@@ -57,3 +55,6 @@ if __name__ == "__main__":
         os.environ["OMP_NUM_THREADS"] = "1"
         one, two = ranks_rate(1), ranks_rate(2)
         print(f"One rank {one:,.0f} images/s, two ranks {two:,.0f}: {two / one:.2f}×")
+        with ThreadPoolExecutor() as pool:  # what the two cores give when nothing is exchanged
+            apart = sum(pool.map(ranks_rate, (1, 1), "ab"))
+        print(f"Two separate jobs at once {apart:,.0f}: {apart / one:.2f}×")

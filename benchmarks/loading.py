@@ -18,7 +18,7 @@ BATCH, BATCHES = 256, 40
 
 
 def stock(data: Prepared, batch: int, workers: int) -> Iterator[list]:
-    """Endless [images [B, 1, H, W] in [0, 1], labels], as WebDataset's own examples have it."""
+    """Endless [images [B, H, W] in [0, 1], labels], as WebDataset's own examples have it."""
     shards = [str(data.folder / name) for name in data.train.shards]
     pipeline = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(1000)
     pipeline = pipeline.decode("torchl").to_tuple("png", "cls").batched(batch)

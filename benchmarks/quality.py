@@ -18,6 +18,7 @@ from t2i_dist.evaluation import evaluator, job, passes, verdict
 from t2i_dist.world import World
 
 IMAGES_A_PROMPT = 3
+BAR = evaluator.Options(["accuracy", "novelty"])
 
 
 def unseen_accuracy(run: Path, world: World) -> float:
@@ -32,12 +33,15 @@ def unseen_accuracy(run: Path, world: World) -> float:
     return float(np.mean(logits.argmax(1).cpu().numpy() == digits))
 
 
-def report(run: Path, world: World) -> None:
-    scores = job.score(job.Request(run, options=evaluator.Options(["accuracy", "novelty"])), world)
+def show(scores: dict[str, evaluator.Score]) -> None:
     for name in verdict.BAR:
         own, real = (verdict.number(name, scores[name][part]) for part in ("mean", "real"))
         print(f"  {verdict.TITLES[name]}: {own} (real {real})")
-    print(f"  Quality bar: {verdict.sentence(scores)}")
+    print(f"  Quality bar: {verdict.sentence(scores)}", flush=True)
+
+
+def report(run: Path, world: World) -> None:
+    show(job.score(job.Request(run, options=BAR), world))
     print(f"  Unseen phrasings: {unseen_accuracy(run, world):.1%}", flush=True)
 
 

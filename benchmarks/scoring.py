@@ -74,6 +74,7 @@ if __name__ == "__main__":
         # is the same at 75, and the cache must not take these features for real ones.
         if not torch.cuda.is_available():
             networks.TimmInception.side = 75
+            passes.LARGE_NETWORK_BATCH["cpu"] *= 16  # as many pixels at once
             networks.inception_name = lambda _: "InceptionV3 at 75 pixels"
         cli.main(sys.argv[1:])
     else:

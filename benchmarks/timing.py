@@ -21,6 +21,7 @@ def rates(
     found: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(1 + rounds):
         for name, work in rivals.items():
+            time.sleep(0.3)  # the last rival's workers may still be fetching ahead
             began = time.perf_counter()
             found[name].append(work() / (time.perf_counter() - began))
     medians = {name: median(values[1:]) for name, values in found.items()}
@@ -57,6 +58,11 @@ def python(*arguments: object) -> Finished:
 
 def command(*arguments: object) -> Finished:
     return python("-m", "t2i_dist", *arguments)
+
+
+def torchrun(ranks: int, module: str, *arguments: object) -> Finished:
+    options = ["--standalone", f"--nproc_per_node={ranks}"]
+    return python("-m", "torch.distributed.run", *options, "-m", module, *arguments)
 
 
 def prepared_mnist() -> Path:

@@ -8,7 +8,7 @@ import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 from itertools import count
 from multiprocessing.connection import Connection
 
@@ -82,6 +82,7 @@ def plain_step(config: Config, kind: str) -> Step:
             images, labels = pixels[rows].permute(0, 3, 1, 2) / 255, classes[rows]
         else:
             images, labels = (tensor.to(DEVICE) for tensor in next(stream))
+            images = images[:, None]
         noise = Noise.for_step(0, number, size, range(size), DEVICE)
         batch = Batch(images * 2 - 1, names.take(labels), labels, names, noise)
         for phase, network, optimizer in zip(method.phases, networks, optimizers, strict=True):
@@ -113,22 +114,20 @@ def serve(recipe: str, kind: str, line: Connection) -> None:
 
 def compare(recipe: str) -> None:
     kinds = [OURS, EAGER, *[AUTOCAST] * hardware.uses_bf16("auto", DEVICE), BARE]
-    spawn, lines, workers = multiprocessing.get_context("spawn"), {}, []
-    for kind in kinds:
-        lines[kind], theirs = spawn.Pipe()
-        workers.append(spawn.Process(target=serve, args=(recipe, kind, theirs)))
-        workers[-1].start()
-        theirs.close()
-    rivals = {
-        kind: lambda line=line: line.send(True) or line.recv() for kind, line in lines.items()
-    }
-    ours = rates(f"{recipe}, training images/s", rivals)[OURS]
-    for line in lines.values():
-        line.send(False)
-    with closing(lines[EAGER]):
-        print(f"  ours is {ours * lines[EAGER].recv() / 1e9:,.0f} GFLOP/s")
-    for worker in workers:
-        worker.join()
+    spawn, lines = multiprocessing.get_context("spawn"), {}
+    with ExitStack() as stack:
+        for kind in kinds:
+            lines[kind], theirs = spawn.Pipe()
+            worker = spawn.Process(target=serve, args=(recipe, kind, theirs))
+            worker.start()
+            stack.callback(worker.kill)
+            theirs.close()
+        rivals = {
+            kind: lambda line=line: line.send(True) or line.recv() for kind, line in lines.items()
+        }
+        ours = rates(f"{recipe}, training images/s", rivals)[OURS]
+        lines[EAGER].send(False)
+        print(f"  ours is {ours * lines[EAGER].recv() / 1e9:,.0f} GFLOP/s", flush=True)
 
 
 if __name__ == "__main__":

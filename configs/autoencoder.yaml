@@ -1,7 +1,7 @@
 # A small KL autoencoder, the teacher of latent-diffusion.
 method: autoencoder
 train:
-  steps: 1200
+  steps: 2500
   batch_size: 32
 optim:
   lr: 3.0e-3

@@ -1,9 +1,10 @@
 # A one-step generator from teacher=DIFFUSION_RUN. start_from=DCGAN_RUN brings its discriminator.
 method: distill
 model:
-  discriminator_rate: 3.0
+  discriminator_rate: 5.0
+  instance_noise: 0.4
 train:
-  steps: 1200
+  steps: 1400
   batch_size: 64
 optim:
   lr: 2.0e-4

@@ -1,17 +1,16 @@
 # A discriminator whose gradient corrects the sampler of teacher=DIFFUSION_RUN.
 method: guide
 train:
-  steps: 1500
+  steps: 2000
   batch_size: 64
 optim:
-  lr: 1.0e-3
-  muon_lr: 0.01
+  lr: 2.0e-3
+  muon_lr: 0.02
   warmup: 30
   decay: 0.8
   ema: 0.1
 sample:
   steps: 16
-  guidance: 2.3
-  temperature: 1.04
+  guidance: 1.55
   guided_times: [0.53, 0.84]
-  discriminator_guidance: 1.0
+  discriminator_guidance: 1.5

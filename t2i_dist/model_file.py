@@ -40,7 +40,6 @@ class Blueprint(Section):
         teacher = self.teacher and self.teacher.build()
         with seeds.seeded("weights", seed):
             method = kind(validate(kind.Settings, self.model, "model."), self.shape, teacher)
-        method.sampling = self.sample
         return method.requires_grad_(False).eval()
 
 

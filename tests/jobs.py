@@ -1,6 +1,7 @@
 """Tiny jobs, in this process or under torchrun, and what they leave behind."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from t2i_dist.training.checkpoints import Checkpoint
 TINY_UNET = [
     "model.width=8",
     "model.core_width=16",
+    "model.core_blocks=1",
     "model.text_width=8",
     "model.embedding_width=8",
 ]
@@ -137,6 +139,15 @@ def state(checkpoint):
                 lengths[name] = lengths.get(name, 0) + file.get_slice(key).get_shape()[0]
     saved = Checkpoint(folder).index()
     return {name: saved.read(name, 0, length) for name, length in lengths.items()}
+
+
+def norms_a_step_later(run, copy):
+    """Of the state of a two-step run, once a copy of it has taken a third."""
+    shutil.copytree(run, copy)
+    assert (
+        command("train", "--config", copy / "config.yaml", f"run.dir={copy}", "train.steps=3") == 0
+    )
+    return {name: float(tensor.double().norm()) for name, tensor in state(copy).items()}
 
 
 def assert_same_run(folder, reference, tolerance=0.0):

@@ -5,7 +5,6 @@ ranks at ZeRO stage 3, with the image and the further step that its own release 
 """
 
 import json
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -42,12 +41,6 @@ def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path,
     if recipe != "autoencoder":
         [image] = t2i_dist.load(recipe, precision="fp32").generate("2")
         assert np.abs(np.array(image, int) - expected["image"]).max() <= 1
-    run = shutil.copytree(stored / recipe, tmp_path / "run")
-    assert (
-        jobs.command("train", "--config", run / "config.yaml", f"run.dir={run}", "train.steps=3")
-        == 0
-    )
-    assert model_file.read(run).card.step == 3
-    state = jobs.state(run)
-    found = {name: float(tensor.double().norm()) for name, tensor in state.items()}
+    found = jobs.norms_a_step_later(stored / recipe, tmp_path / "run")
+    assert model_file.read(tmp_path / "run").card.step == 3
     assert found == pytest.approx(expected["norms"], rel=1e-2, abs=1e-4)

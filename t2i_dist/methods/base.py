@@ -43,7 +43,6 @@ class Method(nn.Module):
     sampler_options: ClassVar[tuple[str, ...]] = ("steps", "guidance", "negative")
 
     phases: list[Phase]
-    sampling: Sampling  # the recipe's defaults, set once the method is built
     encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
 
     def calibrate(self, batch: Batch) -> None:

@@ -23,14 +23,17 @@ from t2i_dist.models.text_reader import Reading
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
+# The student ends in tanh(sharpness · x), or its noise would show in flat black and white areas.
+SOFTEST, SHARPEST = 1.2, 2.8  # for a set with no pixel at either end of the range, and with all
+
 
 class DistillSettings(DiscriminatorSettings):
     student_steps: Annotated[int, Field(ge=1, le=4)] = 1
     # Pure noise is passed off as this time. At 1, the teacher would ignore it and draw the mean.
     first_time: Annotated[float, Field(gt=0, le=1)] = 0.75
-    teacher_guidance: Weight = 1.3
-    adversarial_weight: Weight = 0.1
-    critic_rate: Annotated[float, Field(gt=0)] = 3.0
+    teacher_guidance: Weight = 1.9
+    adversarial_weight: Weight = 0.06
+    critic_rate: Annotated[float, Field(gt=0)] = 5.0
 
 
 class Distill(Method):
@@ -44,6 +47,7 @@ class Distill(Method):
         self.settings, self.shape, self.teacher = settings, shape, teacher
         # All share the teacher's frozen reader, so the student understands the same sentences.
         self.student = copy.deepcopy(teacher.unet.network)
+        self.student.register_buffer("sharpness", torch.ones(()))
         self.critic = copy.deepcopy(teacher.unet.network)
         self.phases = [
             Phase("student", self.student_loss),
@@ -57,7 +61,12 @@ class Distill(Method):
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
         for network in (self.student, self.critic):
-            network.load_state_dict(self.teacher.unet.network.state_dict())
+            network.load_state_dict(self.teacher.unet.network.state_dict(), strict=False)
+        extreme = (batch.images.abs() >= 1).double().mean()
+        self.student.get_buffer("sharpness").copy_(SOFTEST + (SHARPEST - SOFTEST) * extreme)
+
+    def _draw(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:
+        return (self.student(noisy, time, reading) * self.student.get_buffer("sharpness")).tanh()
 
     def _inputs(self, reading: Reading, noise: Noise) -> tuple[Tensor, Tensor]:
         """What each of the student's steps is given: images [steps, B, C, H, W], and times."""
@@ -69,7 +78,7 @@ class Distill(Method):
         ]
         for time, following in pairwise(times):
             with torch.no_grad():
-                clean = self.student(inputs[-1], time, reading).clamp(-1, 1)
+                clean = self._draw(inputs[-1], time, reading)
             inputs.append(add_noise(clean, following, noise))
         return torch.stack(inputs), torch.stack(times)
 
@@ -79,7 +88,7 @@ class Distill(Method):
         inputs, times = self._inputs(reading, noise)
         step = (noise.uniform() * settings.student_steps).long()
         rows = torch.arange(len(step), device=step.device)
-        fakes = self.student(inputs[step, rows], times[step, rows], reading)
+        fakes = self._draw(inputs[step, rows], times[step, rows], reading)
         batch.kept.update(fakes=fakes.detach(), reading=reading)
         with torch.no_grad():
             time = self.teacher.times(noise)
@@ -97,11 +106,8 @@ class Distill(Method):
         return losses
 
     def critic_loss(self, batch: Batch) -> Losses:
-        fakes, reading, time = (
-            batch.kept["fakes"],
-            batch.kept["reading"],
-            self.teacher.times(batch.noise),
-        )
+        fakes, reading = batch.kept["fakes"], batch.kept["reading"]
+        time = self.teacher.times(batch.noise)
         return {"critic": denoising_loss(self.critic, fakes, time, reading, batch.noise)}
 
     def discriminator_loss(self, batch: Batch) -> Losses:
@@ -110,4 +116,4 @@ class Distill(Method):
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         reading = self.teacher.unet.reader(text)
         inputs, times = self._inputs(reading, noise)
-        return self.student(inputs[-1], times[-1], reading)
+        return self._draw(inputs[-1], times[-1], reading)

@@ -79,8 +79,7 @@ class Judge(nn.Module):
         real, fake = self(batch.images, summary, batch), self(fakes, summary, batch)
         losses = {"discriminator": (F.softplus(-real.logits) + F.softplus(fake.logits)).mean()}
         if real.matches is not None and (weight := self.settings.matching_weight):
-            own = torch.arange(len(fakes), device=fakes.device)
-            losses["matching"] = weight * F.cross_entropy(real.matches, own)
+            losses["matching"] = weight * real.matching_loss()
         return losses
 
     def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:

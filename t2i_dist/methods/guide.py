@@ -12,14 +12,14 @@ from t2i_dist.config import Count, Sampling, Section, Width
 from t2i_dist.data.loader import Batch, to_pixels, to_signed
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.methods.flow import Flow, add_noise, per_image
-from t2i_dist.models.dcgan import Discriminator
-from t2i_dist.models.layers import FourierFeatures, Linear
+from t2i_dist.models.dcgan import Discriminator, Judgement
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
-TIME_FEATURES = 16
 PIXELS_AT_ONCE = 200_000
-LEAST_SIGNAL = 0.1  # bounds the correction at pure noise, where it would divide by 1 - t = 0
+LAST_TIME = 0.85  # at higher noise real and generated images look alike, and nothing is corrected
+MATCHING_WEIGHT = 0.3
+UNGUIDED = Sampling(steps=16)
 
 
 class GuideSettings(Section):
@@ -45,16 +45,14 @@ class TimedDiscriminator(nn.Module):
     def __init__(self, settings: GuideSettings, shape: Shape, text_width: int) -> None:
         super().__init__()
         self.pool = Pool(settings.pool, shape, text_width)
-        self.time = FourierFeatures(TIME_FEATURES, 1.0)
-        self.condition = Linear(TIME_FEATURES + text_width, text_width)
         self.network = Discriminator(
             text_width, shape.size, shape.channels + 1, settings.width, hidden=settings.hidden_width
         )
 
-    def forward(self, noisy: Tensor, time: Tensor, summary: Tensor) -> Tensor:
-        condition = F.silu(self.condition(torch.cat([self.time(time), summary], 1)))
+    def forward(self, noisy: Tensor, time: Tensor, summary: Tensor) -> Judgement:
+        """The time comes in as one more channel."""
         plane = per_image(2 * time - 1).expand_as(noisy[:, :1])
-        return self.network(torch.cat([noisy, plane], 1), condition).logits
+        return self.network(torch.cat([noisy, plane], 1), summary)
 
 
 class Guide(Method):
@@ -70,38 +68,43 @@ class Guide(Method):
         self.phases = [Phase("discriminator", self.loss)]
 
     def calibrate(self, batch: Batch) -> None:
-        """Fill the pool from the sampler that is to be corrected: ours, less the correction."""
+        """Fill the pool from the teacher, unguided, since that is the score to be corrected."""
         pool, device = self.discriminator.pool, batch.images.device
         count = len(pool.pixels)
         for rows in torch.arange(count).split(max(1, PIXELS_AT_ONCE // self.shape.size**2)):
             text = batch.text.take(rows.to(device) % len(batch.images))
             noise = Noise.for_images(rows.tolist(), device)
-            pool.pixels[rows] = to_pixels(
-                self.teacher.sample(text, batch.empty, noise, self.sampling)
-            )
+            pool.pixels[rows] = to_pixels(self.teacher.sample(text, batch.empty, noise, UNGUIDED))
             pool.summaries[rows] = self.teacher.unet.reader(text).summary
 
     def loss(self, batch: Batch) -> Losses:
         pool, noise = self.discriminator.pool, batch.noise
         rows = (noise.uniform() * len(pool.pixels)).long()
-        time = self.teacher.times(noise)
+        time = LAST_TIME * noise.uniform()
         summary = self.teacher.unet.reader(batch.text).summary
         real = self.discriminator(add_noise(batch.images, time, noise), time, summary)
         made = add_noise(to_signed(pool.pixels[rows]), time, noise)
         fake = self.discriminator(made, time, pool.summaries[rows])
-        return {"discriminator": (F.softplus(-real) + F.softplus(fake)).mean()}
+        # Without learning to pick a real image's caption, it stays at chance. Kim et al. start from
+        # a classifier.
+        return {
+            "discriminator": (F.softplus(-real.logits) + F.softplus(fake.logits)).mean(),
+            "matching": MATCHING_WEIGHT * real.matching_loss(),
+        }
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         plain = self.teacher.denoiser(text, negative, sampling)
         summary = self.teacher.unet.reader(text).summary
 
         def corrected(x: Tensor, time: float) -> Tensor:
+            if time > LAST_TIME:
+                return plain(x, time)
             with torch.enable_grad():
                 noisy = x.detach().requires_grad_()
-                logits = self.discriminator(noisy, x.new_full((len(x),), time), summary)
+                logits = self.discriminator(noisy, x.new_full((len(x),), time), summary).logits
                 [gradient] = torch.autograd.grad(logits.sum(), noisy)
             # By Tweedie's formula, a change of score moves the clean image by t² / (1 - t) of it.
-            reach = sampling.discriminator_guidance * time**2 / max(1 - time, LEAST_SIGNAL)
+            reach = sampling.discriminator_guidance * time**2 / (1 - time)
             return plain(x, time).add(gradient, alpha=reach).clamp(-1, 1)
 
         denoise = corrected if sampling.discriminator_guidance else plain

@@ -49,6 +49,12 @@ class Judgement(NamedTuple):
     features: Tensor  # [B, features]
     matches: Tensor | None  # [B, B]: how well each image fits each row's condition
 
+    def matching_loss(self) -> Tensor:
+        """Cross-entropy for finding each image's own condition among the batch's."""
+        assert self.matches is not None
+        own = torch.arange(len(self.matches), device=self.matches.device)
+        return F.cross_entropy(self.matches, own)
+
 
 class Discriminator(nn.Module):
     """Judges images [B, C, H, W] under conditions [B, condition].

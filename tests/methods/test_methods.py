@@ -14,10 +14,12 @@ from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Shape
 from t2i_dist.methods.flow import integrate
 from t2i_dist.model_file import Blueprint
+from t2i_dist.models.dcgan import Judgement
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
 CPU, META = torch.device("cpu"), torch.device("meta")
+SAMPLING = Sampling(steps=2, guidance=2, discriminator_guidance=1)
 
 
 def blueprint(recipe, shape, *extra):
@@ -55,7 +57,7 @@ def exercise(method, batch):
         sum(phase.loss(encoded).values()).backward()
         untrained += [name for name, weight in network.named_parameters() if weight.grad is None]
         network.requires_grad_(False)
-    return untrained, method.eval().illustrate(batch, method.sampling)
+    return untrained, method.eval().illustrate(batch, SAMPLING)
 
 
 def test_the_tests_cover_every_method():
@@ -139,8 +141,8 @@ def test_the_score_sampler_draws_from_a_gaussian():
 def test_discriminator_guidance_moves_samples_towards_what_it_calls_real():
     shape = Shape(28, 1, ())
     method = blueprint("guide", shape).build()
-    method.discriminator.forward = lambda noisy, *_: 0.05 * noisy.sum((1, 2, 3))  # bright is real
-
+    # Bright is real.
+    method.discriminator.forward = lambda x, *_: Judgement(0.05 * x.sum((1, 2, 3)), None, None)
     method.teacher.denoiser = lambda *_: lambda x, t: (1 - t) * x / 2
 
     def brightness(strength):
