@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("quality", "peer", "training", "commands", "text", "loading", "scoring"),
+    *("quality", "peer", "sampling", "training", "commands", "text", "loading", "scoring"),
     *("steps", "memory", "saving", "growth", "kills"),
 )
 

@@ -27,9 +27,11 @@ WARMUP_STEPS = 50
 
 
 class Tuning(NamedTuple):
+    """The defaults did best in `python -m benchmarks.peer --tune 60`."""
+
     width: int = 16
-    batch: int = 32
-    lr: float = 3e-3
+    batch: int = 16
+    lr: float = 4e-3
 
 
 def _tensors(split: Split) -> tuple[Tensor, Tensor]:
@@ -42,6 +44,7 @@ class Peer:
         torch.manual_seed(0)
         self.data, self.tuning, self.device = data, tuning, hardware.default_device()
         self.bf16 = hardware.uses_bf16("auto", self.device)
+        self.sampling_batch = 32 if self.device.type == "cpu" else 1000
         text = Text.pad(data.features(np.array([*showcase(data)[0], EMPTY_CAPTION])))
         tokens = text.tokens[:, 1:].float()  # centred as ours are, which helps it too
         self.captions = ((tokens - tokens.mean(0)) / tokens.std(0).mean()).to(self.device)

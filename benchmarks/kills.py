@@ -1,7 +1,7 @@
 """Kill 2-rank runs 50 times with SIGKILL, and check that each ends with the unbroken run's bits.
 
-A checkpoint is saved at every step, so about half of the random moments fall inside a save. The
-victim is one rank, or both.
+A checkpoint is saved at every step, so some of the random moments fall inside a save. The victim is
+one rank, or both.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Time to the quality bar, and samples a second, beside diffusers.
+"""Time to the quality bar, beside diffusers.
 
 Our whole `train` command sets the clock. The peer then trains for a multiple of that time.
 """
@@ -10,10 +10,9 @@ from itertools import product
 import numpy as np
 import torch
 
-import t2i_dist
 from benchmarks.diffusers_model import Peer, Tuning
 from benchmarks.quality import BAR, show
-from benchmarks.timing import RUNS, command, prepared_mnist, rates
+from benchmarks.timing import RUNS, command, prepared_mnist
 from t2i_dist import hardware, pictures
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, job
@@ -31,7 +30,7 @@ class Sampled:
 
     def __init__(self, peer: Peer, guidance: float) -> None:
         self.peer, self.guidance = peer, guidance
-        self.batch_size = 32 if peer.device.type == "cpu" else 1000
+        self.batch_size = peer.sampling_batch
         self.labels = peer.data.test.samples["label"][asked_rows(peer.data, self.count)]
 
     def pixels(self, rows: np.ndarray) -> torch.Tensor:
@@ -60,27 +59,9 @@ def race(data: Prepared, multiple: float, guidances: list[float], world: World) 
     pictures.grid(list(zip(data.classes, np.split(rows, 10), strict=True))).save(ROOT / "grid.png")
 
 
-def sample_speeds(data: Prepared) -> None:
-    """Speed does not depend on the weights, so each model trains for one step."""
-    runs = {"distill": [f"teacher={ROOT / 'speed/diffusion'}"], "paper-diffusion": []}
-    runs = {"diffusion": [], "dcgan": [], **runs}
-    peer, rivals = Sampled(Peer(data, Tuning()), 2), {}
-    for recipe, extra in runs.items():
-        folder = ROOT / "speed" / recipe
-        settings = [f"run.dir={folder}", f"data.dir={data.folder}", "log.samples_every=0"]
-        command("train", "--config", recipe, *settings, "train.steps=1", *extra)
-        pipeline = t2i_dist.load(folder)
-        count = peer.batch_size if recipe == "paper-diffusion" else 4 * pipeline.batch_size
-        rivals[recipe] = lambda p=pipeline, n=count: len(p.generate(["7"] * n))
-    rivals["diffusers"] = lambda: len(peer.pixels(np.arange(peer.batch_size)).cpu())
-    speeds = rates("Samples/s", rivals, 3)
-    for peer_name in ("diffusers", "paper-diffusion"):
-        print(f"  distill is {speeds['distill'] / speeds[peer_name]:.0f}× {peer_name}")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--multiple", type=float, default=12, help="0 times only the sampling")
+    parser.add_argument("--multiple", type=float, default=12)
     parser.add_argument("--guidance", type=float, nargs="+", default=[1.5, 2.0])
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="only compare settings")
     options = parser.parse_args()
@@ -89,6 +70,4 @@ if __name__ == "__main__":
     if options.tune:
         tune(mnist, options.tune)
     else:
-        if options.multiple:
-            race(mnist, options.multiple, options.guidance, World(hardware.default_device()))
-        sample_speeds(mnist)
+        race(mnist, options.multiple, options.guidance, World(hardware.default_device()))

@@ -15,9 +15,15 @@ RUNS = Path("runs/benchmarks")
 
 
 def rates(
-    title: str, rivals: Mapping[str, Callable[[], float]], rounds: int = 5
+    title: str,
+    rivals: Mapping[str, Callable[[], float]],
+    rounds: int = 5,
+    against_first: bool = False,
 ) -> dict[str, float]:
-    """Each rival does some work and returns how much. The first is ours. One round warms up."""
+    """Each rival does some work and returns how much. One round warms up.
+
+    The first is ours, or with `against_first` the peer that all others are set against.
+    """
     found: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(1 + rounds):
         for name, work in rivals.items():
@@ -27,7 +33,8 @@ def rates(
     medians = {name: median(values[1:]) for name, values in found.items()}
     print(title)
     for place, (name, values) in enumerate(found.items()):
-        ratio = f"  we are {next(iter(medians.values())) / medians[name]:.2f}×" * bool(place)
+        lead = next(iter(medians.values())) / medians[name]
+        ratio = f"  we are {1 / lead if against_first else lead:.2f}×" * bool(place)
         spread = f"{min(values[1:]):,.1f} to {max(values[1:]):,.1f}"
         print(f"  {name:<44}{medians[name]:>12,.1f}  ({spread}){ratio}", flush=True)
     return medians

@@ -142,6 +142,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def suggest(word: str, known: list[str]) -> str:
     """A hint for a mistyped name, which may also be a key without its section."""
+    word = word.lower()
     near = difflib.get_close_matches(word, known, 1, 0.8)
     near = near or [name for name in known if name.split(".")[-1] == word.split(".")[-1]]
     near = near or difflib.get_close_matches(word, known, 1, 0.5)

@@ -17,7 +17,7 @@ from t2i_dist.model_file import ModelFile
 from t2i_dist.text import prompts as prompt_cache
 from t2i_dist.text.features import Features, Text
 
-PIXELS_A_BATCH = {"cpu": 100_000, "cuda": 2_000_000}  # on a CPU, what stays in its caches
+PIXELS_A_BATCH = {"cpu": 200_000, "cuda": 2_000_000}  # on a CPU, what stays in its caches
 MAX_IMAGES = 10_000_000
 
 

@@ -33,7 +33,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{path} is not valid YAML in UTF-8: {reason}") from None
-    if not isinstance(values, dict):
+    if not values or not isinstance(values, dict):
         raise UserError(f"{path} must hold settings, as lines of `key: value`.")
     return {str(key): value for key, value in values.items()}
 

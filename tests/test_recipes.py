@@ -78,6 +78,8 @@ def test_a_file_builds_on_a_recipe(tmp_path):
         ("base: mine.yaml", "its own base"),
         ("base: difusion", "Did you mean diffusion?"),
         ("train: [", "not valid YAML"),
+        ("base: DCGAN", "Did you mean dcgan?"),
+        ("", "must hold settings"),
         ("- a list", "must hold settings"),
         ("run: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("method: gan", "train is missing"),

@@ -49,7 +49,7 @@ def write_run(recipe):
 
 def stored(entry):
     if not entry.name.endswith((".lock", "tensorboard")):
-        return entry.replace(uid=0, gid=0, uname="", gname="")
+        return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":

@@ -114,6 +114,16 @@ def test_variants_train_all_their_weights(recipe, change):
     assert (untrained, images.shape) == ([], (3, 1, 28, 28))
 
 
+def test_a_student_starts_as_its_teacher_and_sharper_where_pixels_are_extreme():
+    shape = Shape(28, 1, ())
+    method, batch = blueprint("distill", shape).build(), batch_for(shape, CPU)
+    batch.images.fill_(0.5)[:, :, :7] = -1
+    method.teacher.unet.network.mean.fill_(0.25)  # all that an untrained U-Net draws
+    method.calibrate(batch)
+    images = method.sample(batch.text, batch.empty, batch.noise, SAMPLING)
+    torch.testing.assert_close(images, torch.full_like(images, math.tanh(0.25 * (1.2 + 1.6 / 4))))
+
+
 def test_the_flow_sampler_carries_noise_to_a_gaussian():
     mean, std = 0.3, 0.5
 
