@@ -50,7 +50,7 @@ class Stage(nn.Module):
         self.norm = nn.GroupNorm(32 if outputs % 64 == 0 else 4, outputs, eps=1e-5)
 
     def forward(self, x: Tensor, time: Tensor, side: int | None = None) -> Tensor:
-        return F.silu(self.norm(self.conv(x, side) + self.time(time)[:, :, None, None]))
+        return F.silu(self.norm(self.conv(x, side).add_(self.time(time)[:, :, None, None])))
 
 
 class ScoreUNet(nn.Module):

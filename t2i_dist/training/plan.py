@@ -89,14 +89,16 @@ def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
     count = min(-(-batch // (world.size * micro_batch)), batch // world.size)
     count = max(world.gather(count))
     parts = [part(batch, world.rank * count + n, world.size * count) for n in range(count)]
+    bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     wanted = config.engine.compile
     if wanted == "auto":
         work = bytes_a_sample * batch * config.train.steps / world.size
-        wanted = stage < 3 and work > WORTH_COMPILING[device.type]  # stage 3 breaks the graph
+        # Stage 3 breaks the graph. In fp32 a CPU has no casts to fuse, and compiled code is slower.
+        gains = stage < 3 and (bf16 or device.type == "cuda")
+        wanted = gains and work > WORTH_COMPILING[device.type]
     compiles = wanted and all(world.gather(_can_compile()))
     if config.engine.compile is True and not compiles:
         world.say("There is no C++ compiler, or no Python.h, so the networks run uncompiled.")
-    bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     return Plan(stage, bf16, compiles, parts, [len(rows) * world.size / batch for rows in parts])
 
 

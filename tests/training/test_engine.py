@@ -177,6 +177,21 @@ def test_a_batch_that_does_not_fit_is_accumulated(build, monkeypatch):
     assert build("diffusion").plan.parts == [range(n, n + 2) for n in range(0, 10, 2)]
 
 
+@pytest.mark.parametrize(
+    ("setting", "compiles"),
+    [
+        ("engine.precision=bf16", True),
+        ("engine.precision=fp32", False),
+        ("engine.zero_stage=3", False),
+        ("train.steps=10", False),
+    ],
+)
+def test_a_cpu_compiles_only_long_runs_in_bf16(setting, compiles, monkeypatch):
+    monkeypatch.setattr(plan, "_can_compile", lambda: True)
+    config = recipes.resolve("paper-diffusion", ["engine.precision=bf16", setting])
+    assert plan.make(config, world.World(torch.device("cpu")), 1e6).compile == compiles
+
+
 def test_without_a_compiler_training_goes_on(build, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     trainer = build("diffusion", "engine.compile=true")
