@@ -1,22 +1,26 @@
 #!/usr/bin/env bash
 # The paper's experiments on MNIST, beside the default recipes, ending in runs/paper/report.html.
-# Run it again to carry on after an interruption.
+# Run it again to carry on after an interruption, or with more epochs to train further.
 #
-#   --epochs N   for each of the paper's models (default 100, as in the paper)
-#   --count N    images for each score (default 2000)
-#   --short      --epochs 1 --count 500
+#   --epochs N         for paper-diffusion (default 100, as in the paper)
+#   --other-epochs N   for its two variants and the two DCGANs (default: as many)
+#   --count N          images for each score (default 2000)
+#   --short            --epochs 1 --count 500
 set -euo pipefail
-epochs=100 count=2000
+epochs=100 others='' count=2000
 while (($#)); do
     case $1 in
     --short) epochs=1 count=500 ;;
     --epochs) epochs=${2:?needs a number} && shift ;;
+    --other-epochs) others=${2:?needs a number} && shift ;;
     --count) count=${2:?needs a number} && shift ;;
-    *) sed -n '2,7s/^# \{0,1\}//p' "$0" >&2 && exit 2 ;;
+    *) sed -n '2,8s/^# \{0,1\}//p' "$0" >&2 && exit 2 ;;
     esac
     shift
 done
-[[ $epochs$count =~ ^[1-9][0-9]*$ ]] || { echo "--epochs and --count take whole numbers." >&2 && exit 2; }
+for number in "$epochs" "${others:=$epochs}" "$count"; do
+    [[ $number =~ ^[1-9][0-9]*$ ]] || { echo "$number is not a whole number above 0." >&2 && exit 2; }
+done
 # shellcheck source=launch/environment.sh
 source "$(dirname "$0")/environment.sh"
 
@@ -25,16 +29,18 @@ runs=()
 experiment() { # NAME RECIPE [key=value ...]
     runs+=("$out/$1")
     t2i-dist train --config "$2" "run.dir=$out/$1" "${@:3}"
-    t2i-dist evaluate "$out/$1" --count "$count" --metrics accuracy,novelty,is
 }
-diffusion_steps=train.steps=$(((epochs * 60000 + 1023) / 1024))
-dcgan_steps=train.steps=$(((epochs * 60000 + 63) / 64))
+lasting() { # EPOCHS BATCH
+    echo "train.steps=$((($1 * 60000 + $2 - 1) / $2))"
+}
+# The three diffusion runs log their held-out loss at the same steps, about once an epoch.
+diffusion=(paper-diffusion log.held_out_every=59)
 
-experiment paper-diffusion paper-diffusion "$diffusion_steps"
-experiment paper-diffusion-concat paper-diffusion "$diffusion_steps" model.skip=concat
-experiment paper-diffusion-table paper-diffusion "$diffusion_steps" model.condition=table
-experiment paper-dcgan paper-dcgan "$dcgan_steps"
-experiment paper-dcgan-noisy paper-dcgan-noisy "$dcgan_steps"
+experiment paper-diffusion "${diffusion[@]}" "$(lasting "$epochs" 1024)"
+experiment paper-diffusion-concat "${diffusion[@]}" "$(lasting "$others" 1024)" model.skip=concat
+experiment paper-diffusion-table "${diffusion[@]}" "$(lasting "$others" 1024)" model.condition=table
+experiment paper-dcgan paper-dcgan "$(lasting "$others" 64)"
+experiment paper-dcgan-noisy paper-dcgan-noisy "$(lasting "$others" 64)"
 experiment diffusion diffusion evaluate.every=1000 "evaluate.count=$count"
 experiment dcgan dcgan evaluate.every=1000 "evaluate.count=$count"
 
@@ -44,4 +50,5 @@ done
 for steps in 2 4 8 32; do
     t2i-dist evaluate "$out/diffusion" --count "$count" --metrics accuracy --steps "$steps"
 done
-t2i-dist report "${runs[@]}" --count "$count" --out "$out/report.html"
+# The report scores only what a run has not kept from before.
+t2i-dist report "${runs[@]}" --count "$count" --metrics accuracy,novelty,is --out "$out/report.html"
