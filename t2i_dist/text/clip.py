@@ -1,11 +1,11 @@
 """OpenAI's CLIP ViT-B/32, built by open_clip, one tower at a time."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import open_clip
 import torch
+import torch.nn.functional as F
 from open_clip.layers import QuickGELU
 from open_clip.transformer import TextTransformer, VisionTransformer
 from safetensors import safe_open
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from t2i_dist import weights
 from t2i_dist.text.features import MAX_TOKENS, TOKEN_BLOCK, Features
+from t2i_dist.text.tree import Tree, batches
 
-TOKENS_A_BATCH = {"cpu": 1024, "cuda": 32768}
+TOKENS_A_BATCH = {"cpu": 2048, "cuda": 65536}
+QUICK_GELU = 1.702  # it is x · sigmoid(1.702 x), or silu(1.702 x) / 1.702
 
 
 def _load(tower: nn.Module, prefix: str, device: torch.device) -> Any:
@@ -32,11 +34,28 @@ def image_tower(device: torch.device) -> nn.Module:
     return _load(tower, "visual.", device)
 
 
+def _attend(attention: Any, x: Tensor, tree: Tree) -> Tensor:
+    """Causal self-attention along each caption's path, from nodes [N, 512] to nodes."""
+    projected = F.linear(x, attention.in_proj_weight, attention.in_proj_bias)
+    heads = F.embedding(tree.paths, projected).unflatten(2, (3, attention.num_heads, -1))
+    query, key, value = heads.permute(2, 0, 3, 1, 4)
+    mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    return mixed[tree.owners, :, tree.depths].flatten(1)
+
+
+def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
+    """With the activation's constant in the two products, so that it makes one pass in place."""
+    first, second = mlp.c_fc, mlp.c_proj
+    hidden = torch.addmm(first.bias, x, first.weight.T, beta=QUICK_GELU, alpha=QUICK_GELU)
+    hidden = F.silu(hidden, inplace=True)
+    return torch.addmm(second.bias, hidden, second.weight.T, alpha=1 / QUICK_GELU)
+
+
 class TextEncoder:
     def __init__(self, device: torch.device) -> None:
         with torch.device("meta"):
             tower = TextTransformer(act_layer=QuickGELU)
-        tower.attn_mask = tower.build_causal_mask()  # not among the weights
+        tower.attn_mask = None  # not among the weights
         self.tower = _load(tower, "", device)
         self.tokenizer = open_clip.SimpleTokenizer()
         self.device = device
@@ -49,21 +68,27 @@ class TextEncoder:
 
     @torch.inference_mode()
     def encode(self, tokens: Sequence[list[int]]) -> list[Features]:
-        """The tower is causal, so captions of one length run together with no padding at all."""
-        by_length = defaultdict(list)
-        for place, caption in enumerate(tokens):
-            by_length[len(caption)].append(place)
         found: dict[int, Features] = {}
-        for length, places in by_length.items():
-            count = TOKENS_A_BATCH[self.device.type] // length
-            for start in range(0, len(places), count):
-                batch = places[start : start + count]
-                features = self._run(torch.tensor([tokens[place] for place in batch]))
-                found.update(zip(batch, features.half().cpu().numpy(), strict=True))
+        for places in batches(tokens, TOKENS_A_BATCH[self.device.type]):
+            padded = self._run(Tree.of([tokens[place] for place in places], self.device))
+            for place, rows in zip(places, padded.cpu().numpy(), strict=True):
+                found[place] = rows[: 1 + len(tokens[place])].copy()
         return [found[place] for place in range(len(tokens))]
 
-    def _run(self, tokens: Tensor) -> Tensor:
-        found = self.tower.forward_intermediates(
-            tokens.to(self.device), indices=[TOKEN_BLOCK - 1], normalize_intermediates=True
-        )
-        return torch.cat([found["text_features"][:, None], *found["text_intermediates"]], dim=1)
+    def _run(self, tree: Tree) -> Tensor:
+        """The tower's forward pass, once for each node and never for padding. [B, 1 + L, 512]."""
+        tower, blocks = self.tower, self.tower.transformer.resblocks
+        x = tower.token_embedding(tree.tokens) + tower.positional_embedding[tree.depths]
+        for number, block in enumerate(blocks, 1):
+            mixed = _attend(block.attn, block.ln_1(x), tree)
+            if number == len(
+                blocks
+            ):  # only each caption's first end mark, the highest token, is read
+                ends = tree.paths.gather(1, tree.tokens[tree.paths].argmax(1, True))[:, 0]
+                x, mixed = x[ends], mixed[ends]
+            x += block.attn.out_proj(mixed)
+            x += _feed_forward(block.mlp, block.ln_2(x))
+            if number == TOKEN_BLOCK:
+                per_token = tower.ln_final(x).half()[tree.paths]
+        pooled = tower.ln_final(x) @ tower.text_projection
+        return torch.cat([pooled.half()[:, None], per_token], dim=1)

@@ -8,9 +8,10 @@ from PIL import Image
 from t2i_dist import UserError, weights
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
-from t2i_dist.text.clip import TextEncoder
+from t2i_dist.text.clip import TOKENS_A_BATCH, TextEncoder
 from t2i_dist.text.features import TOKEN_BLOCK
 from t2i_dist.text.prompts import Prompts
+from t2i_dist.text.tree import Tree
 
 CPU = torch.device("cpu")
 
@@ -30,7 +31,7 @@ def assert_open_clips(reference, captions, found):
     for ids, pooled, per_token, features in zip(
         tokens, model.encode_text(tokens), middle, found, strict=True
     ):
-        expected = torch.cat([pooled[None], per_token[: ids.argmax() + 1]])
+        expected = torch.cat([pooled[None], per_token[: ids.nonzero().max() + 1]])
         np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-3)  # 16 bits
 
 
@@ -48,6 +49,24 @@ def test_any_caption_equals_open_clips(reference, device):
     assert cut == (False, False, False, True)
     assert found[0][0, :4] == pytest.approx([0.0446, 0.2016, -0.0567, 0.2962], abs=3e-4)
     assert_open_clips(reference, captions, found)
+
+
+def test_captions_that_begin_alike_equal_open_clips_in_any_batches(reference, monkeypatch):
+    captions = ["a red 7", "a red", "", "a red 7", "red 7", "a blue 7", "a <end_of_text> red"]
+    encoder = TextEncoder(CPU)
+    tokens = [encoder.tokenize(caption)[0] for caption in captions]
+    together = encoder.encode(tokens)
+    assert_open_clips(reference, captions, together)
+    monkeypatch.setitem(TOKENS_A_BATCH, "cpu", 10)
+    for apart, features in zip(encoder.encode(tokens), together, strict=True):
+        np.testing.assert_allclose(apart, features, rtol=1e-3, atol=1e-3)
+    assert encoder.encode([]) == []
+
+
+def test_a_shared_beginning_is_one_branch():
+    tree = Tree.of([[1, 2, 3], [1, 2], [1, 3, 3]], CPU)
+    assert tree.paths.tolist() == [[0, 1, 2], [0, 1, 1], [0, 3, 4]]
+    assert (tree.tokens.tolist(), tree.depths.tolist()) == ([1, 2, 3, 3, 3], [0, 1, 2, 1, 2])
 
 
 def test_image_vectors_equal_open_clips(reference, digits):
