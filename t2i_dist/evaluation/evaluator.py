@@ -82,7 +82,7 @@ def _compare(metric: str, made: Rows, real: Rows) -> tuple[float, ...]:
     if metric == "kid":
         return metrics.kernel_distance(made.whole, real.whole)
     manifold, queries = (real, made) if metric == "precision" else (made, real)
-    return (metrics.coverage(manifold.whole, queries.whole),)
+    return (metrics.coverage(manifold.whole, queries.whole, made.world),)
 
 
 class _Measured:

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from t2i_dist.world import World
+
 SPLITS = 10
 NEIGHBOURS = 3
 KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
 KID_WHOLE_KERNEL = 6000  # up to this many images, one kernel matrix serves all subsets
 DISTANCES_AT_ONCE = 2**24
-ROWS_AT_ONCE = 4096
+ROWS_AT_ONCE = 1024
+
+
+def _tiles(features: Tensor) -> Iterator[Tensor]:
+    """In float64, and never all at once: that would treble the memory."""
+    return (tile.double() for tile in features.split(ROWS_AT_ONCE))
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,7 @@ class Moments:
     def of(cls, features: Tensor) -> "Moments":
         width = features.shape[1]
         total, products = torch.zeros(width).double(), torch.zeros(width, width).double()
-        for chunk in features.split(ROWS_AT_ONCE):
-            rows = chunk.double()
+        for rows in _tiles(features):
             total += rows.sum(0)
             products.addmm_(rows.T, rows)
         return cls(torch.tensor(float(len(features))).double(), total, products)
@@ -90,7 +96,7 @@ def kernel_distance(a: Tensor, b: Tensor) -> tuple[float, float]:
         return (left @ kernel(x, y)).gather(1, columns).sum(1)
 
     def within(x: Tensor, rows: Tensor) -> Tensor:
-        squares = torch.cat([chunk.double().square().sum(1) for chunk in x.split(ROWS_AT_ONCE)])
+        squares = torch.cat([tile.square().sum(1) for tile in _tiles(x)])
         diagonal = (squares / x.shape[1] + 1) ** 3
         return (sums(x, rows, x, rows) - diagonal[rows].sum(1)) / (size * (size - 1))
 
@@ -98,30 +104,37 @@ def kernel_distance(a: Tensor, b: Tensor) -> tuple[float, float]:
     return float(mmd.mean()), float(mmd.std(correction=0))
 
 
-def _distances(queries: Tensor, points: Tensor) -> Iterator[Tensor]:
-    """Squared, a block of queries at a time."""
-    norms = points.square().sum(1)
-    for block in queries.split(max(1, DISTANCES_AT_ONCE // len(points))):
-        yield torch.addmm(norms, block, points.T, alpha=-2).add_(block.square().sum(1, True))
+def _distances(queries: Tensor, points: Tensor) -> Tensor:
+    """Squared, [queries, points]."""
+    distances = torch.addmm(points.square().sum(1), queries, points.T, alpha=-2)
+    return distances.add_(queries.square().sum(1, True))
 
 
-def coverage(manifold: Tensor, queries: Tensor) -> float:
+def coverage(manifold: Tensor, queries: Tensor, world: World) -> float:
     """The share of queries that are within some point's distance to its third neighbour.
 
-    Kynkäänniemi et al.'s precision is `coverage(real, made)`, and recall the reverse.
+    Kynkäänniemi et al.'s precision is `coverage(real, made)`, and recall the reverse. The work
+    grows with the square of the count, so each rank takes some of the points, on its device.
     """
-    manifold, queries = manifold.double(), queries.double()
+    manifold, queries = manifold.to(world.device), queries.to(world.device)
+    share = world.share(len(manifold))
     nearest = min(NEIGHBOURS + 1, len(manifold))  # each point is its own nearest
-    radii = torch.cat(
-        [d.topk(nearest, largest=False).values[:, -1] for d in _distances(manifold, manifold)]
-    )
-    slack = 1e-12 * float(manifold.square().sum(1).max())  # equal points must tie
-    inside = torch.cat([(d <= radii + slack).any(1) for d in _distances(queries, manifold)])
-    return float(inside.double().mean())
+    longest = max(float(tile.square().sum(1).max()) for tile in _tiles(manifold))
+    slack = 1e-12 * longest  # equal points must tie
+    inside = torch.zeros(len(queries), dtype=torch.bool, device=world.device)
+    for points in _tiles(manifold[share.start : share.stop]):
+        closest = [
+            _distances(points, others).topk(min(nearest, len(others)), largest=False).values
+            for others in _tiles(manifold)
+        ]
+        radii = torch.cat(closest, 1).kthvalue(nearest).values + slack
+        inside |= torch.cat([(_distances(q, points) <= radii).any(1) for q in _tiles(queries)])
+    return float(world.add(inside.cpu().int()).bool().double().mean())
 
 
 def nearest_distances(queries: Tensor, points: Tensor) -> Tensor:
     """From each uint8 image to its nearest among `points`, with pixels in [0, 1]."""
     a, b = (images.flatten(1) / 255 for images in (queries, points))
-    nearest = torch.cat([d.argmin(1) for d in _distances(a, b)])
+    blocks = a.split(max(1, DISTANCES_AT_ONCE // len(b)))
+    nearest = torch.cat([_distances(block, b).argmin(1) for block in blocks])
     return (a - b[nearest]).norm(dim=1)  # found by a product, but measured exactly

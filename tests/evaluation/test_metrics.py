@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -9,6 +11,9 @@ from torchmetrics.image.kid import poly_mmd
 
 from t2i_dist.evaluation import metrics
 from t2i_dist.evaluation.metrics import Moments
+from t2i_dist.world import World
+
+CPU = World(torch.device("cpu"))
 
 
 def features(count, width=24, seed=0, shift=0.0):
@@ -63,14 +68,29 @@ def test_kernel_distance_equals_torchmetrics(monkeypatch):
     assert metrics.kernel_distance(a, b) == pytest.approx(expected, rel=1e-8)
 
 
-def test_precision_and_recall_equal_scipys(monkeypatch):
-    monkeypatch.setattr(metrics, "DISTANCES_AT_ONCE", 5000)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_precision_and_recall_equal_scipys(device, monkeypatch):
+    monkeypatch.setattr(metrics, "ROWS_AT_ONCE", 66)  # a last tile has fewer than the neighbours
     a, b = features(200, 6), features(180, 6, seed=1)
     for manifold, queries in [(a, b), (b, a)]:
         radii = scipy.spatial.KDTree(manifold).query(manifold, k=4)[0][:, -1]
         expected = (scipy.spatial.distance.cdist(queries, manifold) <= radii).any(1).mean()
         assert 0.05 < expected < 0.95
-        assert metrics.coverage(manifold, queries) == pytest.approx(expected)
+        found = metrics.coverage(manifold, queries, World(torch.device(device)))
+        assert found == pytest.approx(expected)
+
+
+def test_precision_and_recall_never_hold_all_features_in_float64(monkeypatch):
+    monkeypatch.setattr(metrics, "ROWS_AT_ONCE", 20)
+    rows = features(400, 256)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert metrics.coverage(rows, rows[:50], CPU) == 1
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < rows.nbytes / 4
+
+
+def test_a_rank_with_no_points_covers_nothing():
+    idle = SimpleNamespace(device=CPU.device, share=lambda _: range(0), add=lambda tensor: tensor)
+    assert metrics.coverage(features(2), features(2), idle) == 0
 
 
 def test_nearest_distances_equal_scipys(digits):
@@ -89,4 +109,4 @@ def test_identical_images_give_finite_scores():
     expected = (same[0] - real.mean(0)).square().sum() + real.T.cov().trace()
     assert distance(same, real) == pytest.approx(float(expected), rel=1e-5)
     assert np.isfinite(metrics.kernel_distance(same, real)).all()
-    assert (metrics.coverage(same, real), metrics.coverage(same, same)) == (0, 1)
+    assert (metrics.coverage(same, real, CPU), metrics.coverage(same, same, CPU)) == (0, 1)
