@@ -48,6 +48,14 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def expect_large_tensors() -> None:
+    """Most of what `tune` gains from the allocator, with no setting changed.
+
+    glibc keeps freed blocks for reuse up to the size of the largest that it has seen, under 32 MB.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8)
+
+
 def tune() -> None:
     """Settings for the whole process: the commands make them, and the library never does."""
     # By default glibc returns each freed activation to the kernel, and faults it in again.

@@ -38,6 +38,7 @@ class Pipeline:
         self.method = model.method().to(device)
         self.prompts = prompt_cache.Prompts(device, model.prompts)
         self.batch_size = max(1, PIXELS_A_BATCH[device.type] // self.card.blueprint.shape.size**2)
+        hardware.expect_large_tensors()
 
     @classmethod
     def load(cls, run: str | PathLike[str], device: str | None, precision: str) -> "Pipeline":
@@ -90,7 +91,7 @@ class Pipeline:
             )
             yield from map(pictures.to_pil, pixels.cpu().numpy())
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def draw(
         self,
         captions: Sequence[Features],

@@ -1,3 +1,7 @@
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -9,3 +13,23 @@ def test_a_rank_chooses_among_the_gpus_that_it_can_see(monkeypatch, visible, exp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     assert hardware.default_device(local_rank=5) == torch.device("cuda", expected)
+
+
+FAULTS = """
+import resource, torch
+from t2i_dist import hardware
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        [torch.ones(500_000) for _ in range(8)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+hardware.expect_large_tensors()
+print(faults() / (20 * 8 * 2_000_000 / resource.getpagesize()))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="glibc's allocator")
+def test_freed_activations_are_reused_and_not_faulted_in_again():
+    assert float(subprocess.check_output([sys.executable, "-c", FAULTS])) < 0.25

@@ -83,7 +83,7 @@ class TextEncoder:
             mixed = _attend(block.attn, block.ln_1(x), tree)
             if number == len(
                 blocks
-            ):  # only each caption's first end mark, the highest token, is read
+            ):  # only each first end mark, the highest token, is read
                 ends = tree.paths.gather(1, tree.tokens[tree.paths].argmax(1, True))[:, 0]
                 x, mixed = x[ends], mixed[ends]
             x += block.attn.out_proj(mixed)
