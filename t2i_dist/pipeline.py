@@ -91,7 +91,7 @@ class Pipeline:
             )
             yield from map(pictures.to_pil, pixels.cpu().numpy())
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def draw(
         self,
         captions: Sequence[Features],
