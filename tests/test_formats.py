@@ -10,11 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import jobs
 import t2i_dist
-from t2i_dist import model_file
+from t2i_dist import model_file, recipes, world
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.training import checkpoints, loop
+from t2i_dist.training.trainer import Trainer
 
 
 @pytest.fixture(scope="module", params=[1])
@@ -43,4 +46,18 @@ def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path,
         assert np.abs(np.array(image, int) - expected["image"]).max() <= 1
     found = jobs.norms_a_step_later(stored / recipe, tmp_path / "run")
     assert model_file.read(tmp_path / "run").card.step == 3
-    assert found == pytest.approx(expected["norms"], rel=1e-2, abs=1e-4)
+    # A labelled set's reader got a gradient from the images in the release that stored the step.
+    same = expected["norms"].keys() - {"momentum/unet.reader.narrow.weight"}
+    assert found.keys() == expected["norms"].keys()
+    for name in same:
+        assert found[name] == pytest.approx(expected["norms"][name], rel=1e-2, abs=1e-4), name
+
+
+@pytest.mark.parametrize("recipe", jobs.METHODS)
+def test_a_stored_checkpoint_loads_bit_for_bit(stored, recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored)
+    config = recipes.resolve(f"{recipe}/config.yaml", [f"run.dir={tmp_path}"])
+    with world.join() as ranks:
+        saved, _ = checkpoints.newest(stored / recipe / "checkpoints", ranks)
+        Trainer(config, loop.check(config, 1), saved, ranks).save(2, 0)
+    torch.testing.assert_close(jobs.state(tmp_path), jobs.state(stored / recipe), rtol=0, atol=0)

@@ -88,6 +88,8 @@ class TextReader(nn.Module):
         if self.classify and self.table:
             logits = self.classify(attended).float()
             parts.append(self.table(logits.detach().softmax(1)))
+        if not self.pooled:  # an image's gradient is then noise, and makes it misread new words
+            context = context.detach()
         return Reading(sum(parts[1:], parts[0]), context, mask, logits)
 
 

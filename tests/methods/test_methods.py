@@ -114,6 +114,16 @@ def test_variants_train_all_their_weights(recipe, change):
     assert (untrained, images.shape) == ([], (3, 1, 28, 28))
 
 
+@pytest.mark.parametrize("captioned", [False, True])
+def test_images_teach_the_reader_only_where_captions_say_more_than_labels(captioned):
+    shape = Shape(28, 1, ("a", "b"), captioned)
+    method = blueprint("diffusion", shape).build().requires_grad_()
+    torch.nn.init.ones_(method.unet.network.head.weight)  # at zero it passes nothing back
+    method.loss(batch_for(shape, CPU))["flow"].backward()
+    gradient = method.unet.reader.narrow.weight.grad
+    assert (gradient is not None and bool(gradient.any())) == captioned
+
+
 def test_a_student_starts_as_its_teacher_and_sharper_where_pixels_are_extreme():
     shape = Shape(28, 1, ())
     method, batch = blueprint("distill", shape).build(), batch_for(shape, CPU)
