@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from t2i_dist.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+PIXELS_A_BATCH = {"cpu": 200_000, "cuda": 2_000_000}  # on a CPU, what stays in its caches
 
 
 def cores() -> int:
@@ -42,6 +43,10 @@ def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
+def inference_batch(device: torch.device, side: int) -> int:
+    return max(1, PIXELS_A_BATCH[device.type] // side**2)
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for its queue, as a copy from unpinned memory would."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
@@ -54,6 +59,21 @@ def expect_large_tensors() -> None:
     glibc keeps freed blocks for reuse up to the size of the largest that it has seen, under 32 MB.
     """
     torch.empty(30 << 20, dtype=torch.uint8)
+
+
+def settle_rank(local_rank: int, local_ranks: int) -> None:
+    """Call before gloo starts its threads, which inherit both settings. Only Linux has them.
+
+    A gloo thread that wakes up would push aside the one whose lock it needs, and then spin: under
+    the batch policy it waits. Ranks that fill the machine also keep to their own cores' caches.
+    """
+    if platform.system() != "Linux":
+        return
+    allowed, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+    with suppress(OSError):  # some containers forbid it, which only costs time
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if local_ranks * threads == len(allowed):
+            os.sched_setaffinity(0, allowed[local_rank * threads :][:threads])
 
 
 def tune() -> None:

@@ -17,7 +17,6 @@ from t2i_dist.model_file import ModelFile
 from t2i_dist.text import prompts as prompt_cache
 from t2i_dist.text.features import Features, Text
 
-PIXELS_A_BATCH = {"cpu": 200_000, "cuda": 2_000_000}  # on a CPU, what stays in its caches
 MAX_IMAGES = 10_000_000
 
 
@@ -37,7 +36,7 @@ class Pipeline:
         self.bf16 = hardware.uses_bf16(precision, device)
         self.method = model.method().to(device)
         self.prompts = prompt_cache.Prompts(device, model.prompts)
-        self.batch_size = max(1, PIXELS_A_BATCH[device.type] // self.card.blueprint.shape.size**2)
+        self.batch_size = hardware.inference_batch(device, self.card.blueprint.shape.size)
         hardware.expect_large_tensors()
 
     @classmethod

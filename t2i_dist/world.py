@@ -111,6 +111,8 @@ def _start() -> World:
             )
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the GPU's number
+    elif size > 1:
+        hardware.settle_rank(int(os.environ["LOCAL_RANK"]), int(os.getenv("LOCAL_WORLD_SIZE", 0)))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     if size == 1:

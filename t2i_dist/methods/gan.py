@@ -75,9 +75,8 @@ class Judge(nn.Module):
         return self.network(images, sum(conditions))
 
     def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
-        """Binary cross-entropy on real and on fake images."""
         real, fake = self(batch.images, summary, batch), self(fakes, summary, batch)
-        losses = {"discriminator": (F.softplus(-real.logits) + F.softplus(fake.logits)).mean()}
+        losses = {"discriminator": real.loss_against(fake)}
         if real.matches is not None and (weight := self.settings.matching_weight):
             losses["matching"] = weight * real.matching_loss()
         return losses

@@ -5,9 +5,9 @@ log p_real(x_t) / p_teacher(x_t), so the logit's gradient is what the teacher's 
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from t2i_dist import hardware
 from t2i_dist.config import Count, Sampling, Section, Width
 from t2i_dist.data.loader import Batch, to_pixels, to_signed
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
@@ -16,7 +16,6 @@ from t2i_dist.models.dcgan import Discriminator, Judgement
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
-PIXELS_AT_ONCE = 200_000
 LAST_TIME = 0.85  # at higher noise real and generated images look alike, and nothing is corrected
 MATCHING_WEIGHT = 0.3
 UNGUIDED = Sampling(steps=16)
@@ -70,8 +69,8 @@ class Guide(Method):
     def calibrate(self, batch: Batch) -> None:
         """Fill the pool from the teacher, unguided, since that is the score to be corrected."""
         pool, device = self.discriminator.pool, batch.images.device
-        count = len(pool.pixels)
-        for rows in torch.arange(count).split(max(1, PIXELS_AT_ONCE // self.shape.size**2)):
+        at_once = hardware.inference_batch(device, self.shape.size)
+        for rows in torch.arange(len(pool.pixels)).split(at_once):
             text = batch.text.take(rows.to(device) % len(batch.images))
             noise = Noise.for_images(rows.tolist(), device)
             pool.pixels[rows] = to_pixels(self.teacher.sample(text, batch.empty, noise, UNGUIDED))
@@ -88,7 +87,7 @@ class Guide(Method):
         # Without learning to pick a real image's caption, it stays at chance. Kim et al. start from
         # a classifier.
         return {
-            "discriminator": (F.softplus(-real.logits) + F.softplus(fake.logits)).mean(),
+            "discriminator": real.loss_against(fake),
             "matching": MATCHING_WEIGHT * real.matching_loss(),
         }
 

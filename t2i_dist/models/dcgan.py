@@ -49,6 +49,10 @@ class Judgement(NamedTuple):
     features: Tensor  # [B, features]
     matches: Tensor | None  # [B, B]: how well each image fits each row's condition
 
+    def loss_against(self, fake: "Judgement") -> Tensor:
+        """Binary cross-entropy, with these images as the real ones."""
+        return (F.softplus(-self.logits) + F.softplus(fake.logits)).mean()
+
     def matching_loss(self) -> Tensor:
         """Cross-entropy for finding each image's own condition among the batch's."""
         assert self.matches is not None

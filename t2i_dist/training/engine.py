@@ -37,6 +37,8 @@ def _settings(plan: Plan, weights: int) -> dict[str, Any]:
     zero = {"stage": plan.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": 2 * bucket}
     if plan.stage in (1, 2):
         zero["compute_grad_norm"] = False  # theirs waits for the device, and the optimizer has one
+    if plan.stage == 1:  # one all-reduce of the gradients, with no copying into buckets first
+        zero |= {"contiguous_gradients": False, "reduce_scatter": False}
     if plan.stage == 3:
         zero |= {"sub_group_size": 2**62, "stage3_param_persistence_threshold": 10_000}
     return {

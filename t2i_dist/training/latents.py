@@ -14,8 +14,6 @@ from t2i_dist.data.loader import to_signed
 from t2i_dist.data.prepared import Split, read_spans
 from t2i_dist.world import World
 
-PIXELS_A_BATCH = 400_000
-
 
 class Latents:
     """float16 rows [H, W, C] in one file: the split's images, then with `flip` their mirrors."""
@@ -43,7 +41,7 @@ class Latents:
         bar = progress.bar("Encoding", len(share), "images", show=world.leads)
         with world.together(), bar, draft.open("r+b") as file:
             file.seek(share.start * self.row_bytes)
-            for rows in chunks(share, max(1, PIXELS_A_BATCH // split.data.size**2)):
+            for rows in chunks(share, hardware.inference_batch(world.device, split.data.size)):
                 file.write(codes(rows).tobytes())
                 bar.update(len(rows))
         world.first(lambda: files.commit(draft, path))
