@@ -70,6 +70,15 @@ def read_mnist(prefix):
     return images[16:].reshape(-1, 28, 28), labels[8:]
 
 
+def write_idx(folder, images, labels, **splits):
+    """Each split is a file name's prefix, and its rows."""
+    folder.mkdir()
+    for prefix, rows in splits.items():
+        for name, values in [("images-idx3", images[rows]), ("labels-idx1", labels[rows])]:
+            header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
+            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + values.tobytes())
+
+
 @pytest.fixture(scope="session")
 def digits():
     """MNIST's test images and labels."""
@@ -81,14 +90,8 @@ def tiny_source(once, digits):
     """IDX files of 0s, 1s and 2s: 200 to train on, and 120 to test."""
 
     def build(folder):
-        folder.mkdir()
         images, labels = (array[digits[1] < 3] for array in digits)
-        for prefix, rows in [("train", slice(200)), ("t10k", slice(200, 320))]:
-            count = len(labels[rows])
-            header = struct.pack(">4I", 0x803, count, 28, 28)
-            (folder / f"{prefix}-images-idx3-ubyte").write_bytes(header + images[rows].tobytes())
-            header = struct.pack(">2I", 0x801, count)
-            (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(header + labels[rows].tobytes())
+        write_idx(folder, images, labels, train=slice(200), t10k=slice(200, 320))
 
     return once("tiny-source", build)
 

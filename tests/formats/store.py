@@ -5,7 +5,6 @@ Run it once, when the version is made. An example that has been released is neve
 
 import json
 import os
-import struct
 import sys
 import tarfile
 import tempfile
@@ -15,21 +14,14 @@ import numpy as np
 
 import jobs
 import t2i_dist
-from conftest import read_mnist
+from conftest import read_mnist, write_idx
 from t2i_dist.data import phrasings
 
 
 def write_set():
     images, labels = read_mnist("t10k")
     images, labels = images[labels < 3, 5:-6, 5:-6], labels[labels < 3]
-    Path("source").mkdir()
-    for prefix, rows in [("t10k", slice(6)), ("train", slice(6, 30))]:
-        count = len(labels[rows])
-        for name, header, values in [
-            ("images-idx3", struct.pack(">4I", 0x803, count, 17, 17), images),
-            ("labels-idx1", struct.pack(">2I", 0x801, count), labels),
-        ]:
-            Path(f"source/{prefix}-{name}-ubyte").write_bytes(header + values[rows].tobytes())
+    write_idx(Path("source"), images, labels, t10k=slice(6), train=slice(6, 30))
     phrasings.TOTAL = 0  # bare labels only, which keeps the file small
     assert jobs.command("prepare", "source", "--out", "data") == 0
 
