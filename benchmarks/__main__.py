@@ -8,7 +8,7 @@ from pathlib import Path
 
 NAMES = (
     *("quality", "peer", "sampling", "training", "commands", "text", "loading", "scoring"),
-    *("steps", "memory", "saving", "growth", "kills"),
+    *("wide", "steps", "memory", "saving", "growth", "kills"),
 )
 
 if __name__ == "__main__":

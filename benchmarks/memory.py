@@ -3,15 +3,13 @@
 import ctypes
 import resource
 import sys
-import tempfile
 
 import psutil
 import torch
 
 from benchmarks.timing import prepared_mnist, torchrun
-from t2i_dist import recipes, world
-from t2i_dist.training import loop
-from t2i_dist.training.trainer import Trainer
+from benchmarks.trainers import fresh_trainer, take_step
+from t2i_dist import world
 
 LARGE = ["model.core_width=4608", "model.core_blocks=2", "train.batch_size=32"]
 
@@ -26,12 +24,10 @@ def in_use(device: torch.device) -> tuple[float, float]:
 
 
 def measure(stage: str) -> None:
-    with world.join() as ranks, tempfile.TemporaryDirectory() as folder:
-        settings = [f"run.dir={folder}", "engine.compile=false", f"engine.zero_stage={stage}"]
-        config = recipes.resolve("diffusion", [*settings, *LARGE])
-        trainer = Trainer(config, loop.check(config, ranks.size), None, ranks)
+    settings = ["engine.compile=false", f"engine.zero_stage={stage}", *LARGE]
+    with world.join() as ranks, fresh_trainer("diffusion", ranks, *settings) as trainer:
         for step in (1, 2):
-            trainer.step(step, [trainer.loader.batch(step, rows) for rows in trainer.plan.parts], 1)
+            take_step(trainer, step)
         held, peak = map(max, zip(*ranks.gather(in_use(ranks.device)), strict=True))
         weights = sum(shape.numel() for shape in trainer.engines[0].shapes.values())
         ranks.say(

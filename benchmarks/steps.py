@@ -4,15 +4,14 @@ The 64-pixel recipes are measured on a prepared set that is named as the argumen
 """
 
 import sys
-import tempfile
 import time
 
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import prepared_mnist
+from benchmarks.trainers import fresh_trainer, take_step
 from t2i_dist import recipes, world
-from t2i_dist.training import loop
 from t2i_dist.training.trainer import Trainer
 
 
@@ -26,15 +25,10 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def describe(recipe: str, data: object, folder: str, ranks: world.World) -> str:
-    batch = recipes.resolve(recipe).train.batch_size // (8 if "-" in recipe else 1)
-    settings = [f"train.batch_size={batch}", f"train.micro_batch={batch}", "engine.compile=false"]
-    config = recipes.resolve(recipe, [f"run.dir={folder}", f"data.dir={data}", *settings])
-    trainer = Trainer(config, loop.check(config, 1), None, ranks)
-
+def describe(trainer: Trainer) -> str:
     def step() -> float:
         began = time.perf_counter()
-        float(sum(trainer.step(1, [trainer.loader.batch(1, range(batch))], 1).values()))
+        take_step(trainer, 1)
         return time.perf_counter() - began
 
     seconds = min(step() for _ in range(4))
@@ -44,7 +38,7 @@ def describe(recipe: str, data: object, folder: str, ranks: world.World) -> str:
         step()
     weights = sum(shape.numel() for engine in trainer.engines for shape in engine.shapes.values())
     return (
-        f"{recipe}, {batch} images: {seconds * 1000:.1f} ms, {operations.count} operations, "
+        f"{seconds * 1000:.1f} ms, {operations.count} operations, "
         f"{flops.get_total_flops() / 1e9:.1f} GFLOP, {4 * weights / 1e6:.1f} MB of gradients"
     )
 
@@ -55,6 +49,10 @@ if __name__ == "__main__":
         for recipe in ("diffusion", "dcgan", "diffusion-a100", "dcgan-a100")
     }
     sets |= {recipe: data for data in sys.argv[1:2] for recipe in ("diffusion-64", "dcgan-64")}
-    with world.join() as alone, tempfile.TemporaryDirectory() as scratch:
-        for name, source in sets.items():
-            alone.say(describe(name, source, scratch, alone))
+    with world.join() as alone:
+        for recipe, data in sets.items():
+            batch = recipes.resolve(recipe).train.batch_size // (8 if "-" in recipe else 1)
+            sizes = [f"train.batch_size={batch}", f"train.micro_batch={batch}"]
+            settings = [f"data.dir={data}", "engine.compile=false", *sizes]
+            with fresh_trainer(recipe, alone, *settings) as built:
+                alone.say(f"{recipe}, {batch} images: {describe(built)}")

@@ -8,7 +8,7 @@ import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from multiprocessing.connection import Connection
 
@@ -97,7 +97,7 @@ def plain_step(config: Config, kind: str) -> Step:
 
 
 def serve(recipe: str, kind: str, line: Connection) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, suppress(EOFError):
         config = recipes.resolve(recipe, [f"run.dir={folder}", f"data.dir={prepared_mnist()}"])
         step, numbers = our_step(config) if kind == OURS else plain_step(config, kind), count(1)
         steps = max(1, IMAGES_A_ROUND // config.train.batch_size)
@@ -120,7 +120,8 @@ def compare(recipe: str) -> None:
             lines[kind], theirs = spawn.Pipe()
             worker = spawn.Process(target=serve, args=(recipe, kind, theirs))
             worker.start()
-            stack.callback(worker.kill)
+            stack.callback(worker.join)
+            stack.callback(lines[kind].close)  # which ends it
             theirs.close()
         rivals = {
             kind: lambda line=line: line.send(True) or line.recv() for kind, line in lines.items()

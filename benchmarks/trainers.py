@@ -1,0 +1,27 @@
+"""A recipe's trainer on its own, for the benchmarks that take its steps themselves."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks.timing import RUNS, prepared_mnist
+from t2i_dist import recipes
+from t2i_dist.training import loop
+from t2i_dist.training.trainer import Trainer
+from t2i_dist.world import World
+
+
+@contextmanager
+def fresh_trainer(recipe: str, world: World, *settings: str) -> Iterator[Trainer]:
+    """On MNIST unless the settings say otherwise, in a folder on the same disk as real runs."""
+    RUNS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=RUNS) as folder:
+        own = [f"run.dir={folder}", f"data.dir={prepared_mnist()}"]
+        config = recipes.resolve(recipe, [*own, *settings])
+        yield Trainer(config, loop.check(config, world.size), None, world)
+
+
+def take_step(trainer: Trainer, step: int) -> None:
+    """From reading the batch until the device has finished."""
+    batches = [trainer.loader.batch(step, rows) for rows in trainer.plan.parts]
+    float(sum(trainer.step(step, batches, 0.1).values()))
