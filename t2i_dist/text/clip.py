@@ -81,9 +81,7 @@ class TextEncoder:
         x = tower.token_embedding(tree.tokens) + tower.positional_embedding[tree.depths]
         for number, block in enumerate(blocks, 1):
             mixed = _attend(block.attn, block.ln_1(x), tree)
-            if number == len(
-                blocks
-            ):  # only each first end mark, the highest token, is read
+            if number == len(blocks):  # only each first end mark, the highest token, is read
                 ends = tree.paths.gather(1, tree.tokens[tree.paths].argmax(1, True))[:, 0]
                 x, mixed = x[ends], mixed[ends]
             x += block.attn.out_proj(mixed)
