@@ -6,7 +6,7 @@ model:
   noise_width: 100
   text: pooled
   text_width: 128
-  text_scale: 1.0
+  text_scale: 0.01 # at 1 the text outgrows the noise, and each caption gets a single image
   width: 64
   discriminator_width: 64
   discriminator_hidden: 0

@@ -28,10 +28,13 @@ HELD_OUT_BATCH, HELD_OUT_BATCHES = 64, 4
 
 
 def fixed_batches(
-    split: Split, method: Method, size: int, count: int, device: torch.device
+    split: Split, settings: Data, method: Method, size: int, count: int, device: torch.device
 ) -> Iterator[Batch]:
-    """The same in every run, with no caption dropped, and encoded if the method asks for that."""
-    loader = Loader(split, Data(), 0, size, device)
+    """The same for every seed, with the run's mix of captions, and encoded if the method asks.
+
+    No caption is dropped, and no image mirrored.
+    """
+    loader = Loader(split, Data(bare_labels=settings.bare_labels), 0, size, device)
     for step in range(1, count + 1):
         batch = loader.batch(step, range(size))
         yield replace(batch, images=method.encode(batch.images)) if method.encode else batch
@@ -105,9 +108,9 @@ class Review:
 
     def _held_out(self, method: Method) -> dict[str, float]:
         """The same test images under the same noise each time."""
-        sizes = HELD_OUT_BATCH, HELD_OUT_BATCHES
+        split, sizes = self.data.held_out, (HELD_OUT_BATCH, HELD_OUT_BATCHES)
         losses = []
-        for batch in fixed_batches(self.data.held_out, self.method, *sizes, self.world.device):
+        for batch in fixed_batches(split, self.config.data, self.method, *sizes, self.world.device):
             if (loss := method.held_out_loss(batch)) is None:
                 return {}
             losses.append(float(loss))

@@ -49,7 +49,8 @@ def build_method(
     if fresh:
         size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.size**2))
         with torch.no_grad():
-            method.calibrate(*fixed_batches(inputs.data.train, method, size, 1, device))
+            [batch] = fixed_batches(inputs.data.train, config.data, method, size, 1, device)
+            method.calibrate(batch)
         if config.start_from:
             _start_from(config.start_from, method)
     return method

@@ -160,6 +160,15 @@ def test_a_step_that_is_not_finite_changes_nothing(recipe, stage, build):
     assert all(value.isfinite() for value in take_step(trainer, 3).values())
 
 
+@pytest.mark.parametrize("bare", [0.25, 1])
+def test_text_is_centred_for_the_captions_that_the_run_trains_on(bare, build):
+    trainer = build("paper-dcgan", f"data.bare_labels={bare}", "train.batch_size=1000")
+    text = trainer.loader.batch(1, range(1000)).text
+    centred = trainer.method.generator.reader.standardise.pooled(text)
+    assert centred.mean(0).square().mean() < 0.01
+    assert centred.square().mean() < 1.1
+
+
 def test_the_average_follows_its_closed_form(build):
     trainer, history = build("diffusion", "optim.ema=0.5"), []
     [engine] = trainer.engines
