@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -58,7 +59,8 @@ class Pipeline:
         recipe's. Guidance steers away from `negative`.
         """
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        return list(self.stream(listed, seed, self.sampling(settings, negative), negative))
+        batches = self.stream(listed, seed, self.sampling(settings, negative), negative)
+        return [pictures.to_pil(pixels) for batch in batches for pixels in batch]
 
     def sampling(self, settings: Mapping[str, float | None], negative: str = "") -> Sampling:
         """The model's defaults with these changes. One that would be ignored is an error."""
@@ -76,7 +78,8 @@ class Pipeline:
 
     def stream(
         self, prompts: Sequence[str], seed: int, sampling: Sampling, negative: str = ""
-    ) -> Iterator[Image.Image]:
+    ) -> Iterator[np.ndarray]:
+        """The images in order, as uint8 [B, H, W, C], a batch at a time."""
         if len(prompts) > MAX_IMAGES:
             raise UserError(f"{len(prompts):,} images are asked for; the limit is {MAX_IMAGES:,}.")
         for prompt in (*prompts, negative):
@@ -88,7 +91,7 @@ class Pipeline:
             pixels = self.draw(
                 self.prompts.features(prompts[rows]), numbers[rows], sampling, against
             )
-            yield from map(pictures.to_pil, pixels.cpu().numpy())
+            yield pixels.cpu().numpy()
 
     @torch.no_grad()
     def draw(

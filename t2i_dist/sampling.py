@@ -2,18 +2,21 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from t2i_dist import files, pictures, progress
+from t2i_dist import files, hardware, pictures, progress
 from t2i_dist.config import Sampling
+from t2i_dist.data.chunks import ahead, groups
+from t2i_dist.data.images import encode_png
 from t2i_dist.data.readers.files import read_text
 from t2i_dist.errors import UserError
 from t2i_dist.pipeline import MAX_IMAGES, Pipeline
 
 GRID_ROWS, GRID_COLUMNS = 40, 16
+SAVED_TOGETHER = 32
 MARK = ".samples"  # tells our own output, which may be replaced, from a user's set in that layout
 
 
@@ -51,16 +54,25 @@ def write_samples(
     names = [f"images/{number:06d}.png" for number in range(len(listed))]
     shown: list[list[np.ndarray]] = [[] for _ in prompts[:GRID_ROWS]]
     draft = files.draft_of(out / "images")
+
+    def save(group: list[tuple[int, np.ndarray]]) -> int:
+        (draft / "images").mkdir(parents=True, exist_ok=True)
+        for number, pixels in group:
+            (draft / names[number]).write_bytes(encode_png(pixels))
+        return len(group)
+
+    def drawn() -> Iterator[tuple[int, np.ndarray]]:
+        batches = pipeline.stream(listed, seed, sampling, negative)
+        for number, pixels in enumerate(image.copy() for batch in batches for image in batch):
+            row, column = divmod(number, count)
+            if row < GRID_ROWS and column < GRID_COLUMNS:
+                shown[row].append(pixels)
+            yield number, pixels
+
     try:
         with progress.bar("Sampling", len(listed), "images") as bar:
-            for number, image in enumerate(pipeline.stream(listed, seed, sampling, negative)):
-                if number == 0:
-                    (draft / "images").mkdir(parents=True)
-                image.save(draft / names[number], compress_level=1)
-                row, column = divmod(number, count)
-                if row < GRID_ROWS and column < GRID_COLUMNS:
-                    shown[row].append(np.atleast_3d(np.asarray(image)))
-                bar.update()
+            for saved in ahead(save, groups(drawn(), SAVED_TOGETHER), hardware.cores()):
+                bar.update(saved)
         for path in earlier:
             if path.parent == out / "images":
                 path.unlink(missing_ok=True)

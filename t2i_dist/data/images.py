@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -50,6 +51,11 @@ def conform(image: Path | bytes | np.ndarray, size: int, channels: int) -> np.nd
     box = (left, top, left + side, top + side)
     square = flat.resize((size, size), Image.Resampling.BICUBIC, box, REDUCING_GAP)
     return np.array(square).reshape(size, size, channels)
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Contiguous uint8 [H, W, C]: quickly rather than small, and without holding the GIL."""
+    return bytes(imagecodecs.png_encode(pixels, level=1))
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

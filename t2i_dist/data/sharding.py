@@ -8,12 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-import imagecodecs
 from webdataset import TarWriter
 
 from t2i_dist import files, hardware, progress, seeds
 from t2i_dist.data.chunks import ahead, groups
-from t2i_dist.data.images import BadImage, conform
+from t2i_dist.data.images import BadImage, conform, encode_png
 from t2i_dist.data.readers import Record, Source
 from t2i_dist.errors import UserError
 from t2i_dist.text.features import MAX_CHARACTERS
@@ -67,7 +66,7 @@ def _encode(record: Record, size: int, channels: int) -> bytes | str:
     if any(len(caption) > MAX_CHARACTERS for caption in record.captions):
         return f"a caption is over {MAX_CHARACTERS:,} characters"
     try:
-        return bytes(imagecodecs.png_encode(conform(record.image, size, channels), level=1))
+        return encode_png(conform(record.image, size, channels))
     except BadImage as error:
         return str(error)
 
