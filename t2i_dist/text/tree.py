@@ -23,7 +23,8 @@ class Tree(NamedTuple):
     def of(cls, captions: Sequence[Sequence[int]], device: torch.device) -> "Tree":
         longest = max(map(len, captions))
         children: dict[tuple[int, int], int] = {}
-        nodes, paths = [], []
+        nodes: list[tuple[int, int, int]] = []
+        paths = []
         for owner, caption in enumerate(captions):
             node, path = -1, []
             for depth, token in enumerate(caption):
@@ -32,7 +33,8 @@ class Tree(NamedTuple):
                     nodes.append((token, depth, owner))
                 path.append(node)
             paths.append(path + [node] * (longest - len(path)))
-        return cls(*torch.tensor(nodes, device=device).T, torch.tensor(paths, device=device))
+        tokens, depths, owners = torch.tensor(nodes, device=device).T
+        return cls(tokens, depths, owners, torch.tensor(paths, device=device))
 
 
 def batches(captions: Sequence[Sequence[int]], most: int) -> Iterator[list[int]]:
