@@ -79,19 +79,28 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, context: int, heads: int = 1, gain: float = 1.0) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.folds = heads, heads == 1
         self.query = Linear(width, width, bias=False)
         self.key_value = Linear(context, 2 * width, bias=False)
         self.out = Linear(width, width, gain)
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
-        query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(x), *self.key_value(context).chunk(2, dim=-1))
+        if not self.folds:
+            key, value = self.key_value(context).chunk(2, dim=-1)
+            return self.out(self._attend(self.query(x), key, value, mask))
+        # With one head the query's and the output's projections fold into the context's two, which
+        # halves the work. `multi_dot` multiplies the weights first unless the rows are few.
+        rows, (to_key, to_value) = context.flatten(0, 1), self.key_value.weight.chunk(2)
+        key, value = (
+            torch.linalg.multi_dot([rows, first.T, second]).unflatten(0, context.shape[:2])
+            for first, second in [(to_key, self.query.weight), (to_value, self.out.weight.T)]
         )
+        return self._attend(x, key, value, mask) + self.out.bias
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        heads = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (query, key, value))
         allowed = None if mask is None else mask[:, None, None]
-        mixed = F.scaled_dot_product_attention(query, key, value, allowed)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return F.scaled_dot_product_attention(*heads, allowed).transpose(1, 2).flatten(2)
 
 
 def halvings(size: int, largest: int) -> int:

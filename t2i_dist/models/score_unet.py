@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from t2i_dist.models import cpu_forms
 from t2i_dist.models.layers import (
     Attention,
     Conv,
@@ -50,7 +51,12 @@ class Stage(nn.Module):
         self.norm = nn.GroupNorm(32 if outputs % 64 == 0 else 4, outputs, eps=1e-5)
 
     def forward(self, x: Tensor, time: Tensor, side: int | None = None) -> Tensor:
-        return F.silu(self.norm(self.conv(x, side).add_(self.time(time)[:, :, None, None])))
+        offset = self.time(time)
+        if cpu_forms.apply_to(x):
+            x = cpu_forms.normalise(self.norm, cpu_forms.convolve(self.conv, x, side), offset)
+        else:
+            x = self.norm(self.conv(x, side).add_(offset[:, :, None, None]))
+        return F.silu(x)
 
 
 class ScoreUNet(nn.Module):

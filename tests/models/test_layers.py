@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch import nn
+
+from t2i_dist.models import cpu_forms
+from t2i_dist.models.layers import Attention, Conv
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape):
+    return torch.randn(*shape, dtype=torch.float64, requires_grad=True)
+
+
+def assert_same_values_and_gradients(found, expected, inputs):
+    torch.testing.assert_close(found, expected)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, upstream) for y in (found, expected))
+    )
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("count", [1, 9])  # few rows and many, which fold in another order
+def test_attention_equals_torchs(heads, count):
+    ours = Attention(8, 12, heads).double()
+    nn.init.normal_(ours.out.bias)
+    x, context = random(count, 5, 8), random(count, 3, 12)
+    mask = torch.arange(3) < torch.arange(count)[:, None] % 2 + 2
+    theirs = nn.MultiheadAttention(8, heads, kdim=12, vdim=12, batch_first=True).double()
+    key, value = ours.key_value.weight.chunk(2)
+    weights = {"q_proj_weight": ours.query.weight, "k_proj_weight": key, "v_proj_weight": value}
+    weights |= dict(ours.out.named_parameters("out_proj"))
+    expected, _ = torch.func.functional_call(theirs, weights, (x, context, context, ~mask))
+    inputs = [x, context, *ours.parameters()]
+    assert_same_values_and_gradients(ours(x, context, mask), expected, inputs)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("side", [3, 5, 6, 12, 13])
+def test_a_convolution_and_its_transpose_as_products_equal_torchs(side, stride):
+    down, up = (
+        Conv(4, 6, 3, stride, 0, bias=False).double(),
+        Conv(6, 4, 3, stride, 0, transposed=True, bias=False).double(),
+    )
+    x = random(2, 4, side, side)
+    found = cpu_forms.convolve(up, cpu_forms.convolve(down, x, None), side)
+    assert_same_values_and_gradients(found, up(down(x), side), [x, down.weight, up.weight])
+
+
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_group_norm_with_an_offset_equals_torchs(groups):
+    norm, x, offset = nn.GroupNorm(groups, 8).double(), random(3, 8, 5, 5), random(3, 8)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    found, expected = cpu_forms.normalise(norm, x, offset), norm(x + offset[:, :, None, None])
+    assert_same_values_and_gradients(found, expected, [x, offset, *norm.parameters()])
+
+
+def test_group_norm_stays_exact_under_an_offset_that_dwarfs_the_map():
+    norm, x, offset = nn.GroupNorm(2, 4), torch.randn(3, 4, 5, 5), torch.full((3, 4), 300.0)
+    torch.testing.assert_close(cpu_forms.normalise(norm, x, offset), norm(x), atol=1e-4, rtol=0)
