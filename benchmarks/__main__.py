@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("quality", "peer", "sampling", "training", "commands", "text", "loading", "scoring"),
-    *("wide", "steps", "memory", "saving", "growth", "kills"),
+    *("quality", "peer", "sampling", "training", "ranks", "commands", "text", "loading"),
+    *("scoring", "wide", "steps", "memory", "saving", "growth", "kills"),
 )
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """Training images/s of the paper's recipes, beside the same networks in plain PyTorch loops.
 
-The peers share our networks, and so already have their channels-last weights. Each rival runs in a
-process of its own, since the allocator's settings are a process's, and they take turns.
+The peers share our networks, and so already have their channels-last weights; the eager ones run
+them on torch's stock operations. Each rival runs in a process of its own, since the allocator's
+settings are a process's, and they take turns.
 """
 
+import argparse
 import multiprocessing
-import sys
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 from multiprocessing.connection import Connection
 
@@ -18,16 +18,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.loading import stock
 from benchmarks.timing import prepared_mnist, rates
+from benchmarks.trainers import fresh_trainer
 from t2i_dist import hardware, recipes, world
-from t2i_dist.config import Config
 from t2i_dist.data.loader import Batch
 from t2i_dist.data.showcase import showcase
+from t2i_dist.models import cpu_forms
+from t2i_dist.models.layers import Attention
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 from t2i_dist.training import loop, trainer
 from t2i_dist.training.monitor import Monitor
 
 DEVICE = hardware.default_device()
+HAS_BF16 = hardware.uses_bf16("auto", DEVICE)
 IMAGES_A_ROUND = 2048 if DEVICE.type == "cpu" else 16384
 OURS, EAGER, AUTOCAST, BARE = (
     "t2i-dist",
@@ -38,24 +41,22 @@ OURS, EAGER, AUTOCAST, BARE = (
 Step = Callable[[int], object]
 
 
-def our_step(config: Config) -> Step:
-    ranks = world.join().__enter__()
-    ours, monitor = (
-        trainer.Trainer(config, loop.check(config, 1), None, ranks),
-        Monitor(config, ranks, 0, 0),
-    )
+def our_step(recipe: str, stack: ExitStack) -> Step:
+    ours = stack.enter_context(fresh_trainer(recipe, stack.enter_context(world.join())))
+    monitor = stack.enter_context(closing(Monitor(ours.config, ours.world, 0, 0)))
     monitor.bar.disable = True
 
     def step(number: int) -> None:
         batches = [ours.loader.batch(number, rows) for rows in ours.plan.parts]
         monitor.record(number, ours.step(number, batches, 1.0))
-        if number % config.log.every == 0:
+        if number % ours.config.log.every == 0:
             monitor.flush(number)
 
     return step
 
 
-def plain_step(config: Config, kind: str) -> Step:
+def plain_step(recipe: str, kind: str) -> Step:
+    config = recipes.resolve(recipe, [f"data.dir={prepared_mnist()}"])
     inputs, size, bare = loop.check(config, 1), config.train.batch_size, kind == BARE
     data, method = inputs.data, trainer.build_method(config, inputs, DEVICE).train()
     networks = [method.get_submodule(phase.network) for phase in method.phases]
@@ -75,6 +76,11 @@ def plain_step(config: Config, kind: str) -> Step:
             network.compile()
     else:
         stream = stock(data, size, min(8, hardware.cores() - 1))
+        cpu_forms.apply_to = lambda _: False
+        for layer in method.modules():
+            if isinstance(layer, Attention):
+                layer.folds = False
+    bf16 = kind == AUTOCAST or (bare and HAS_BF16)
 
     def step(number: int) -> None:
         if bare:
@@ -87,7 +93,7 @@ def plain_step(config: Config, kind: str) -> Step:
         batch = Batch(images * 2 - 1, names.take(labels), labels, names, noise)
         for phase, network, optimizer in zip(method.phases, networks, optimizers, strict=True):
             network.requires_grad_()
-            with hardware.autocast(DEVICE, kind != EAGER and hardware.uses_bf16("auto", DEVICE)):
+            with hardware.autocast(DEVICE, bf16):
                 loss = sum(phase.loss(batch).values())
             loss.backward()
             optimizer.step()
@@ -97,23 +103,21 @@ def plain_step(config: Config, kind: str) -> Step:
 
 
 def serve(recipe: str, kind: str, line: Connection) -> None:
-    with tempfile.TemporaryDirectory() as folder, suppress(EOFError):
-        config = recipes.resolve(recipe, [f"run.dir={folder}", f"data.dir={prepared_mnist()}"])
-        step, numbers = our_step(config) if kind == OURS else plain_step(config, kind), count(1)
-        steps = max(1, IMAGES_A_ROUND // config.train.batch_size)
+    with ExitStack() as stack, suppress(EOFError):
+        step = our_step(recipe, stack) if kind == OURS else plain_step(recipe, kind)
+        size, numbers = recipes.resolve(recipe).train.batch_size, count(1)
+        steps = 1 if kind == AUTOCAST and not HAS_BF16 else max(1, IMAGES_A_ROUND // size)
         while line.recv():
             for _ in range(steps):
                 step(next(numbers))
             torch.get_device_module(DEVICE).synchronize()
-            line.send(steps * config.train.batch_size)
-        if kind == EAGER:
-            with FlopCounterMode(display=False) as counter:
-                step(1)
-            line.send(counter.get_total_flops() / config.train.batch_size)
+            line.send(steps * size)
+        with FlopCounterMode(display=False) as counter:
+            step(1)
+        line.send(counter.get_total_flops() / size)
 
 
-def compare(recipe: str) -> None:
-    kinds = [OURS, EAGER, *[AUTOCAST] * hardware.uses_bf16("auto", DEVICE), BARE]
+def compare(recipe: str, kinds: list[str], rounds: int) -> None:
     spawn, lines = multiprocessing.get_context("spawn"), {}
     with ExitStack() as stack:
         for kind in kinds:
@@ -126,21 +130,27 @@ def compare(recipe: str) -> None:
         rivals = {
             kind: lambda line=line: line.send(True) or line.recv() for kind, line in lines.items()
         }
-        ours = rates(f"{recipe}, training images/s", rivals)[OURS]
-        lines[EAGER].send(False)
-        print(f"  ours is {ours * lines[EAGER].recv() / 1e9:,.0f} GFLOP/s", flush=True)
+        ours = rates(f"{recipe}, training images/s", rivals, rounds)[OURS]
+        lines[OURS].send(False)
+        print(f"  ours is {ours * lines[OURS].recv() / 1e9:,.0f} GFLOP/s", flush=True)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=["paper-diffusion", "paper-dcgan"])
+    parser.add_argument("--emulate", action="store_true", help="race the bf16 peer without bf16")
+    options = parser.parse_args()
     prepared_mnist()
     side = 2048 if DEVICE.type == "cpu" else 8192
-    dtype = torch.bfloat16 if hardware.uses_bf16("auto", DEVICE) else torch.float32
-    matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
+    matrix = torch.randn(side, side, dtype=torch.bfloat16 if HAS_BF16 else None, device=DEVICE)
 
     def multiply() -> float:
         float((matrix @ matrix)[0, 0])
         return 2 * side**3 / 1e9
 
-    rates("The machine's matrix rate, GFLOP/s", {str(dtype): multiply})
-    for name in sys.argv[1:] or ["paper-diffusion", "paper-dcgan"]:
-        compare(name)
+    rates("The machine's matrix rate, GFLOP/s", {str(matrix.dtype): multiply})
+    for name in options.recipes:
+        if options.emulate:
+            compare(name, [OURS, AUTOCAST], 2)
+        else:
+            compare(name, [OURS, EAGER, *[AUTOCAST] * HAS_BF16, BARE], 5)

@@ -1,15 +1,13 @@
 """Every command and the Python API, small and large, on sets that no recipe was tuned on.
 
-    python -m benchmarks.wide [FASHION_MNIST_FOLDER]
-
-The other sets are made here. Speed does not depend on the weights' values, so runs are short.
+Fashion-MNIST is Debian's `dataset-fashion-mnist`, if that is installed, and the other sets are made
+here. Speed does not depend on the weights' values, so runs are short.
 """
 
 import json
 import os
 import random
 import shutil
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -25,6 +23,7 @@ from t2i_dist.data.prepared import Prepared
 
 ROOT = RUNS / "wide"
 EXAMPLES = Path(__file__).parents[1] / "examples"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
 STEPS, MANY = 30, 10_000
 
 
@@ -89,12 +88,9 @@ if __name__ == "__main__":
         "2,000 photos with long captions": partial(write_photos, count=2000),
         "10,000 coloured digits of 64 pixels": write_digits,
     }
-    for path in sys.argv[1:2]:
-        sources["Fashion-MNIST"] = lambda _, p=path: [
-            p,
-            "--classes",
-            EXAMPLES / "fashion-classes.txt",
-        ]
+    if FASHION.is_dir():
+        names = EXAMPLES / "fashion-classes.txt"
+        sources["Fashion-MNIST"] = lambda _: [FASHION, "--classes", names]
     for number, (title, write) in enumerate(sources.items()):
         print(title, flush=True)
         measure(ROOT / str(number), write(ROOT / str(number) / "source"))

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import jobs
 import t2i_dist
 from t2i_dist import model_file, recipes, world
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.models.text_reader import TextReader
 from t2i_dist.training import checkpoints, loop
 from t2i_dist.training.trainer import Trainer
 
@@ -37,6 +39,12 @@ def test_a_stored_set_opens(stored, digits):
     assert data.strings(data.test.first_captions(np.arange(1))) == ["2"]
 
 
+def read_as_the_first_release_did(reader, text, read=TextReader.forward):
+    """The same values, but a labelled set's images also send the reader their gradient."""
+    context = F.silu(reader.narrow(reader.standardise.tokens(text)[0]))
+    return read(reader, text)._replace(context=context)
+
+
 @pytest.mark.parametrize("recipe", jobs.METHODS)
 def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path, monkeypatch):
     expected = json.loads((stored / "expected.json").read_text())[recipe]
@@ -44,13 +52,11 @@ def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path,
     if recipe != "autoencoder":
         [image] = t2i_dist.load(recipe, precision="fp32").generate("2")
         assert np.abs(np.array(image, int) - expected["image"]).max() <= 1
+    if recipe in ("diffusion", "latent-diffusion"):
+        monkeypatch.setattr(TextReader, "forward", read_as_the_first_release_did)
     found = jobs.norms_a_step_later(stored / recipe, tmp_path / "run")
     assert model_file.read(tmp_path / "run").card.step == 3
-    # A labelled set's reader got a gradient from the images in the release that stored the step.
-    same = expected["norms"].keys() - {"momentum/unet.reader.narrow.weight"}
-    assert found.keys() == expected["norms"].keys()
-    for name in same:
-        assert found[name] == pytest.approx(expected["norms"][name], rel=1e-2, abs=1e-4), name
+    assert found == pytest.approx(expected["norms"], rel=1e-2, abs=1e-4)
 
 
 @pytest.mark.parametrize("recipe", jobs.METHODS)

@@ -60,10 +60,11 @@ class Distill(Method):
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        for network in (self.student, self.critic):
-            network.load_state_dict(self.teacher.unet.network.state_dict(), strict=False)
+        taught = self.teacher.unet.network.state_dict()
         extreme = (batch.images.abs() >= 1).double().mean()
-        self.student.get_buffer("sharpness").copy_(SOFTEST + (SHARPEST - SOFTEST) * extreme)
+        sharpness = SOFTEST + (SHARPEST - SOFTEST) * extreme
+        self.student.load_state_dict({**taught, "sharpness": sharpness})
+        self.critic.load_state_dict(taught)
 
     def _draw(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:
         return (self.student(noisy, time, reading) * self.student.get_buffer("sharpness")).tanh()

@@ -88,14 +88,15 @@ class Attention(nn.Module):
         if not self.folds:
             key, value = self.key_value(context).chunk(2, dim=-1)
             return self.out(self._attend(self.query(x), key, value, mask))
-        # With one head the query's and the output's projections fold into the context's two, which
-        # halves the work. `multi_dot` multiplies the weights first unless the rows are few.
-        rows, (to_key, to_value) = context.flatten(0, 1), self.key_value.weight.chunk(2)
+        # With one head, the query's and the output's projections can act on the context's two.
+        # Where the context has many rows, multiplying those weights first halves the work.
+        many = context.shape[0] * context.shape[1] > context.shape[2]
+        to_key, to_value = self.key_value.weight.T.chunk(2, dim=1)
         key, value = (
-            torch.linalg.multi_dot([rows, first.T, second]).unflatten(0, context.shape[:2])
+            context @ (first @ second) if many else context @ first @ second
             for first, second in [(to_key, self.query.weight), (to_value, self.out.weight.T)]
         )
-        return self._attend(x, key, value, mask) + self.out.bias
+        return self._attend(x, key, value, mask) + self.out.bias.to(value.dtype)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         heads = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (query, key, value))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from t2i_dist.models import cpu_forms
+from t2i_dist.models.cpu_forms import BareConv, OffsetNorm
 from t2i_dist.models.layers import (
     Attention,
     Conv,
@@ -44,19 +44,12 @@ class Stage(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int, transposed: bool = False) -> None:
         super().__init__()
-        self.conv = Conv(
-            inputs, outputs, 3, stride, 0, transposed=transposed, bias=False, gain=GAIN
-        )
+        self.conv = BareConv(inputs, outputs, stride, transposed, GAIN)
         self.time = Linear(TIME_WIDTH, outputs, GAIN)
-        self.norm = nn.GroupNorm(32 if outputs % 64 == 0 else 4, outputs, eps=1e-5)
+        self.norm = OffsetNorm(32 if outputs % 64 == 0 else 4, outputs, eps=1e-5)
 
     def forward(self, x: Tensor, time: Tensor, side: int | None = None) -> Tensor:
-        offset = self.time(time)
-        if cpu_forms.apply_to(x):
-            x = cpu_forms.normalise(self.norm, cpu_forms.convolve(self.conv, x, side), offset)
-        else:
-            x = self.norm(self.conv(x, side).add_(offset[:, :, None, None]))
-        return F.silu(x)
+        return F.silu(self.norm(self.conv(x, side), self.time(time)))
 
 
 class ScoreUNet(nn.Module):

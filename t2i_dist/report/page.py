@@ -64,6 +64,7 @@ def write(
         model_file.locate(run)  # before any slow scoring
     world = World(hardware.default_device())
     found = [examine(run, data, count, metrics, world) for run in runs]
+    cores = f"{hardware.cores()} CPU core{'s' * (hardware.cores() > 1)}"
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     page = (
         jinja2.Environment(autoescape=True)
@@ -84,7 +85,7 @@ def write(
             loss_chart=_loss_chart,
             grid=lambda run: _inline("png", pictures.png(run.grid)),
             verdict=verdict,
-            device=f"{hardware.cores()} CPU cores" if world.device.type == "cpu" else "one GPU",
+            device="one GPU" if world.device.type == "cuda" else cores,
         )
     )
     files.write(out, page.encode(errors="replace"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from t2i_dist.config import Optim
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods.base import Losses, Phase
+from t2i_dist.models.layers import Attention
 from t2i_dist.training.checkpoints import Checkpoint, Fragment
 from t2i_dist.training.layout import held_pieces
 from t2i_dist.training.optimizer import Optimizer
@@ -19,6 +20,7 @@ from t2i_dist.training.plan import Plan
 from t2i_dist.world import World
 
 LARGEST_BUCKET = 25_000_000  # elements; DeepSpeed's default allocates 2 GB for any model
+LARGEST_KEPT_WHOLE = 10_000  # elements of a parameter that stage 3 does not gather at each use
 
 
 @cache
@@ -34,13 +36,15 @@ def _deepspeed(device_type: str) -> Any:
 
 def _settings(plan: Plan, weights: int) -> dict[str, Any]:
     bucket = min(LARGEST_BUCKET, 2 * weights)
-    zero = {"stage": plan.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": 2 * bucket}
+    zero: dict[str, Any] = {"stage": plan.stage}
+    zero |= {"reduce_bucket_size": bucket, "allgather_bucket_size": 2 * bucket}
     if plan.stage in (1, 2):
         zero["compute_grad_norm"] = False  # theirs waits for the device, and the optimizer has one
     if plan.stage == 1:  # one all-reduce of the gradients, with no copying into buckets first
         zero |= {"contiguous_gradients": False, "reduce_scatter": False}
     if plan.stage == 3:
-        zero |= {"sub_group_size": 2**62, "stage3_param_persistence_threshold": 10_000}
+        zero |= {"sub_group_size": 2**62, "stage3_param_persistence_threshold": LARGEST_KEPT_WHOLE}
+        zero["leaf_module"] = {"classes": [Attention.__name__]}  # it reads its layers' weights
     return {
         "train_micro_batch_size_per_gpu": len(plan.parts[0]),
         "gradient_accumulation_steps": len(plan.parts),

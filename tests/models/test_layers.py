@@ -1,9 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from t2i_dist.models import cpu_forms
-from t2i_dist.models.layers import Attention, Conv
+from t2i_dist.models.cpu_forms import BareConv, OffsetNorm
+from t2i_dist.models.layers import Attention
 
 
 @pytest.fixture(autouse=True)
@@ -42,24 +43,22 @@ def test_attention_equals_torchs(heads, count):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("side", [3, 5, 6, 12, 13])
 def test_a_convolution_and_its_transpose_as_products_equal_torchs(side, stride):
-    down, up = (
-        Conv(4, 6, 3, stride, 0, bias=False).double(),
-        Conv(6, 4, 3, stride, 0, transposed=True, bias=False).double(),
-    )
-    x = random(2, 4, side, side)
-    found = cpu_forms.convolve(up, cpu_forms.convolve(down, x, None), side)
-    assert_same_values_and_gradients(found, up(down(x), side), [x, down.weight, up.weight])
+    down, up = BareConv(4, 6, stride, False, 1).double(), BareConv(6, 4, stride, True, 1).double()
+    x, extra = random(2, 4, side, side), (side - 3) % stride
+    small = F.conv2d(x, down.weight.permute(0, 3, 1, 2), stride=stride)
+    expected = F.conv_transpose2d(small, up.weight.permute(0, 3, 1, 2), None, stride, 0, extra)
+    assert_same_values_and_gradients(up(down(x), side), expected, [x, down.weight, up.weight])
 
 
 @pytest.mark.parametrize("groups", [1, 4, 8])
 def test_group_norm_with_an_offset_equals_torchs(groups):
-    norm, x, offset = nn.GroupNorm(groups, 8).double(), random(3, 8, 5, 5), random(3, 8)
+    norm, x, offset = OffsetNorm(groups, 8).double(), random(3, 8, 5, 5), random(3, 8)
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
-    found, expected = cpu_forms.normalise(norm, x, offset), norm(x + offset[:, :, None, None])
-    assert_same_values_and_gradients(found, expected, [x, offset, *norm.parameters()])
+    expected = F.group_norm(x + offset[:, :, None, None], groups, norm.weight, norm.bias)
+    assert_same_values_and_gradients(norm(x, offset), expected, [x, offset, *norm.parameters()])
 
 
 def test_group_norm_stays_exact_under_an_offset_that_dwarfs_the_map():
-    norm, x, offset = nn.GroupNorm(2, 4), torch.randn(3, 4, 5, 5), torch.full((3, 4), 300.0)
-    torch.testing.assert_close(cpu_forms.normalise(norm, x, offset), norm(x), atol=1e-4, rtol=0)
+    x, offset = torch.randn(3, 4, 5, 5), torch.full((3, 4), 300.0)
+    torch.testing.assert_close(OffsetNorm(2, 4)(x, offset), F.group_norm(x, 2), atol=1e-4, rtol=0)

@@ -48,6 +48,13 @@ def test_updates_equal_plain_pytorchs(recipe, stage, device, ranks, overrides, t
     assert plain.largest_gap(recipe, overrides(recipe, tmp_path, *extra, steps=3), ranks) < ROUNDING
 
 
+@pytest.mark.parametrize("recipe", jobs.METHODS)
+def test_stage_3_gathers_each_weight_for_its_use(recipe, ranks, overrides, tmp_path, monkeypatch):
+    monkeypatch.setattr("t2i_dist.training.engine.LARGEST_KEPT_WHOLE", 0)  # as in a large network
+    changes = overrides(recipe, tmp_path, "engine.zero_stage=3", steps=3)
+    assert plain.largest_gap(recipe, changes, ranks) < ROUNDING
+
+
 def test_updates_on_three_uneven_ranks_equal_plain_pytorchs(overrides, tmp_path):
     cases = {}
     for number, recipe in enumerate(jobs.METHODS):
