@@ -36,7 +36,7 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
         monitor.record(step, trainer.step(step, batches, rate(config, step)))
         monitor.scalars(step, {"learning_rate": config.optim.lr * rate(config, step)})
 
-        verdict = watch.poll()
+        verdict = watch.poll(monitor.overdue)
         last = step == config.train.steps
         look = trainer.review.due(step)
         # Scoring may outlast the grace that a signal gives, so it comes after a save.
@@ -45,7 +45,7 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
             monitor.flush(step, UNFIT_TO_SAVE)
             trainer.save(step, monitor.seconds)
             watch.saved()
-        elif look or step % config.log.every == 0:
+        elif look or verdict.log or step % config.log.every == 0:
             monitor.flush(step)
         if look and not verdict.signals:
             trainer.review.look(step, monitor)

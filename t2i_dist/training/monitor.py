@@ -19,6 +19,7 @@ from t2i_dist.training.events import Events
 from t2i_dist.world import World
 
 GIVE_UP_AFTER = 10  # skipped steps in a row
+LONGEST_SILENCE = 5.0  # seconds; slow steps are shown before `log.every` of them have passed
 SECONDS = "time/training_seconds"
 
 
@@ -36,6 +37,10 @@ class Monitor:
         self.waiting: list[tuple[int, str, Tensor]] = []
         self.skipped_in_a_row: Counter[str] = Counter()
         self.step, self.seconds, self.clock = step, seconds, time.perf_counter()
+
+    @property
+    def overdue(self) -> bool:
+        return time.perf_counter() - self.clock >= LONGEST_SILENCE
 
     def record(self, step: int, figures: Mapping[str, Tensor]) -> None:
         self.waiting += [(step, name, value) for name, value in figures.items()]

@@ -1,7 +1,8 @@
-"""What the ranks must agree on between steps: signals, and whether it is time to save."""
+"""What the ranks must agree on between steps: signals, and whether it is time to save or log."""
 
 import signal
 import time
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from t2i_dist.world import World
 class Verdict(NamedTuple):
     signals: tuple[signal.Signals, ...]  # that any rank has received
     save: bool
+    log: bool
 
 
 class Watch:
@@ -23,11 +25,12 @@ class Watch:
     def saved(self) -> None:
         self.deadline = time.monotonic() + self.interval
 
-    def poll(self) -> Verdict:
-        """One small exchange between the hosts. Only rank 0's clock counts."""
-        due = self.world.leads and time.monotonic() >= self.deadline
-        flags = [due, *(number in signals.received for number in signals.STOPS)]
+    def poll(self, log: bool) -> Verdict:
+        """One small exchange between the hosts. Only rank 0's clocks count."""
+        timers = [self.world.leads and due for due in (time.monotonic() >= self.deadline, log)]
+        flags = [*timers, *(number in signals.received for number in signals.STOPS)]
         if self.world.size > 1:
             flags = self.world.add(torch.tensor(flags, dtype=torch.int32)).tolist()
-        stops = tuple(number for number, seen in zip(signals.STOPS, flags[1:], strict=True) if seen)
-        return Verdict(stops, bool(flags[0] or stops))
+        save, log, *seen = map(bool, flags)
+        stops = tuple(compress(signals.STOPS, seen))
+        return Verdict(stops, save or bool(stops), log)
