@@ -2,33 +2,28 @@
 
 import os
 import shutil
-from statistics import median
 
-from benchmarks.timing import RUNS, prepared_mnist, torchrun
+from benchmarks.timing import RUNS, prepared_mnist, show_rates, torchrun
 from t2i_dist import recipes
+from t2i_dist.report.findings import read_curves
 
 RUN = RUNS / "ranks"
-STEPS = {"diffusion": 120, "paper-dcgan": 40, "paper-diffusion": 4}
-ROUNDS = 3
+STEPS_A_ROUND = {"diffusion": 25, "dcgan": 40, "paper-diffusion": 1, "paper-dcgan": 10}
+ROUNDS = 5
 
 
-def rate(recipe: str, ranks: int) -> float:
-    """Images/s, by the command's own clock for training."""
+def logged_rates(recipe: str, ranks: int) -> list[float]:
+    """The images/s that the command logs, after a round that warms up."""
     shutil.rmtree(RUN, ignore_errors=True)
-    batch, steps = ranks * recipes.resolve(recipe).train.batch_size, STEPS[recipe]
-    settings = [f"run.dir={RUN}", f"data.dir={prepared_mnist()}", "log.samples_every=0"]
-    settings += [f"train.steps={steps}", f"train.batch_size={batch}"]
-    done = torchrun(ranks, "t2i_dist.train", "--config", recipe, *settings)
-    return steps * batch / done.training_seconds
+    batch, steps = ranks * recipes.resolve(recipe).train.batch_size, STEPS_A_ROUND[recipe]
+    settings = [f"run.dir={RUN}", f"data.dir={prepared_mnist()}", f"train.batch_size={batch}"]
+    settings += [f"train.steps={(1 + ROUNDS) * steps}", f"log.every={steps}", "log.samples_every=0"]
+    torchrun(ranks, "t2i_dist.train", "--config", recipe, *settings)
+    return list(read_curves(RUN)["speed/images_per_second"].values())[1:]
 
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    for name in STEPS:
-        one, two = zip(*((rate(name, 1), rate(name, 2)) for _ in range(ROUNDS)), strict=True)
-        ratios = [b / a for a, b in zip(one, two, strict=True)]
-        print(
-            f"{name}: {median(one):,.0f} and {median(two):,.0f} images/s, "
-            f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+    for name in STEPS_A_ROUND:
+        found = {"two ranks": logged_rates(name, 2), "one rank": logged_rates(name, 1)}
+        show_rates(f"{name}, training images/s", found)

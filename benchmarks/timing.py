@@ -20,22 +20,26 @@ def rates(
     rounds: int = 5,
     against_first: bool = False,
 ) -> dict[str, float]:
-    """Each rival does some work and returns how much. One round warms up.
-
-    The first is ours, or with `against_first` the peer that all others are set against.
-    """
+    """Each rival does some work and returns how much. One round warms up."""
     found: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(1 + rounds):
         for name, work in rivals.items():
             time.sleep(0.3)  # the last rival's workers may still be fetching ahead
             began = time.perf_counter()
             found[name].append(work() / (time.perf_counter() - began))
-    medians = {name: median(values[1:]) for name, values in found.items()}
+    return show_rates(title, {name: values[1:] for name, values in found.items()}, against_first)
+
+
+def show_rates(
+    title: str, found: Mapping[str, list[float]], against_first: bool = False
+) -> dict[str, float]:
+    """The first is ours, or with `against_first` the peer that all others are set against."""
+    medians = {name: median(values) for name, values in found.items()}
     print(title)
     for place, (name, values) in enumerate(found.items()):
         lead = next(iter(medians.values())) / medians[name]
         ratio = f"  we are {1 / lead if against_first else lead:.2f}×" * bool(place)
-        spread = f"{min(values[1:]):,.1f} to {max(values[1:]):,.1f}"
+        spread = f"{min(values):,.1f} to {max(values):,.1f}"
         print(f"  {name:<44}{medians[name]:>12,.1f}  ({spread}){ratio}", flush=True)
     return medians
 

@@ -112,7 +112,7 @@ def serve(recipe: str, kind: str, line: Connection) -> None:
                 step(next(numbers))
             torch.get_device_module(DEVICE).synchronize()
             line.send(steps * size)
-        with FlopCounterMode(display=False) as counter:
+        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             step(1)
         line.send(counter.get_total_flops() / size)
 
