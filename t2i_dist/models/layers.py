@@ -87,7 +87,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
         if not self.folds:
             key, value = self.key_value(context).chunk(2, dim=-1)
-            return self.out(self._attend(self.query(x), key, value, mask))
+            return self.out(self._attend([self.query(x), key, value], mask))
         # With one head, the query's and the output's projections can act on the context's two.
         # Where the context has many rows, multiplying those weights first halves the work.
         many = context.shape[0] * context.shape[1] > context.shape[2]
@@ -96,12 +96,12 @@ class Attention(nn.Module):
             context @ (first @ second) if many else context @ first @ second
             for first, second in [(to_key, self.query.weight), (to_value, self.out.weight.T)]
         )
-        return self._attend(x, key, value, mask) + self.out.bias.to(value.dtype)
+        return self._attend([x, key, value], mask) + self.out.bias.to(value.dtype)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        heads = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (query, key, value))
+    def _attend(self, parts: list[Tensor], mask: Tensor | None) -> Tensor:
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         allowed = None if mask is None else mask[:, None, None]
-        return F.scaled_dot_product_attention(*heads, allowed).transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(query, key, value, allowed).transpose(1, 2).flatten(2)
 
 
 def halvings(size: int, largest: int) -> int:
