@@ -35,8 +35,10 @@ class BareConv(Conv):
         if small > LONGEST_SLOW_ROW or not apply_to(x):
             return super().forward(x, side)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
-        places = torch.arange(large**2).view(large, large)  # then of each patch's pixels in turn
-        places = places.unfold(0, 3, self.stride).unfold(1, 3, self.stride).flatten()
+        grid = torch.arange(large**2).view(large, large)
+        places = (
+            grid.unfold(0, 3, self.stride).unfold(1, 3, self.stride).flatten()
+        )  # patch by patch
         if not self.transposed:
             patches = tokens.index_select(1, places).view(len(x), small**2, -1)
             return to_map(patches @ matrix.T, small)
