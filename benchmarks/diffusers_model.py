@@ -16,10 +16,10 @@ from diffusers.training_utils import EMAModel
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from t2i_dist import hardware
 from t2i_dist.data.loader import to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.data.showcase import showcase
+from t2i_dist.runtime import hardware
 from t2i_dist.text.features import WIDTH, Text
 
 NO_CAPTION = 10

@@ -10,9 +10,10 @@ import webdataset
 from torch.utils.data import DataLoader
 
 from benchmarks.timing import prepared_mnist, rates
-from t2i_dist import config, hardware
+from t2i_dist import config
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.runtime import hardware
 
 BATCH, BATCHES = 256, 40
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.timing import prepared_mnist, torchrun
 from benchmarks.trainers import fresh_trainer, take_step
-from t2i_dist import world
+from t2i_dist.runtime import world
 
 LARGE = ["model.core_width=4608", "model.core_blocks=2", "train.batch_size=32"]
 

@@ -13,11 +13,11 @@ import torch
 from benchmarks.diffusers_model import Peer, Tuning
 from benchmarks.quality import BAR, show
 from benchmarks.timing import RUNS, command, prepared_mnist
-from t2i_dist import hardware, pictures
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, job
 from t2i_dist.evaluation.subjects import asked_rows
-from t2i_dist.world import World
+from t2i_dist.runtime import hardware, pictures
+from t2i_dist.runtime.world import World
 
 ROOT = RUNS / "peer"
 TUNINGS = [Tuning(16, *pair) for pair in product((16, 64), (1e-3, 4e-3))] + [Tuning(32, 16, 1e-3)]

@@ -11,11 +11,11 @@ import torch
 
 import t2i_dist
 from benchmarks.timing import RUNS, command, prepared_mnist
-from t2i_dist import hardware
 from t2i_dist.data.phrasings import aliases
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, job, passes, verdict
-from t2i_dist.world import World
+from t2i_dist.runtime import hardware
+from t2i_dist.runtime.world import World
 
 IMAGES_A_PROMPT = 3
 BAR = evaluator.Options(["accuracy", "novelty"])

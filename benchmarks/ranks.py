@@ -4,8 +4,8 @@ import os
 import shutil
 
 from benchmarks.timing import RUNS, prepared_mnist, show_rates, torchrun
-from t2i_dist import recipes
 from t2i_dist.report.findings import read_curves
+from t2i_dist.runs import recipes
 
 RUN = RUNS / "ranks"
 STEPS_A_ROUND = {"diffusion": 25, "dcgan": 40, "paper-diffusion": 1, "paper-dcgan": 10}

@@ -8,8 +8,8 @@ import torch
 import t2i_dist
 from benchmarks.diffusers_model import Peer, Tuning
 from benchmarks.timing import RUNS, command, prepared_mnist, rates
-from t2i_dist import hardware
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.runtime import hardware
 
 ROOT = RUNS / "sampling"
 RECIPES = {

@@ -4,7 +4,7 @@ import time
 from statistics import median
 
 from benchmarks.trainers import fresh_trainer, take_step
-from t2i_dist import world
+from t2i_dist.runtime import world
 
 if __name__ == "__main__":
     with world.join() as ranks:

@@ -13,10 +13,11 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.inception import InceptionScore
 
 from benchmarks.timing import RUNS, command, prepared_mnist, python, rates
-from t2i_dist import cli, hardware
+from t2i_dist.commands import cli
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import metrics, networks, passes
-from t2i_dist.world import World
+from t2i_dist.runtime import hardware
+from t2i_dist.runtime.world import World
 
 
 class Plain(torch.nn.Module):

@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import prepared_mnist
 from benchmarks.trainers import fresh_trainer, take_step
-from t2i_dist import recipes, world
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import world
 from t2i_dist.training.trainer import Trainer
 
 

@@ -5,8 +5,8 @@ import open_clip
 import torch
 
 from benchmarks.timing import rates
-from t2i_dist import hardware
 from t2i_dist.data.phrasings import phrasings
+from t2i_dist.runtime import hardware
 from t2i_dist.text.clip import TextEncoder
 
 if __name__ == "__main__":

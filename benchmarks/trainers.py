@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from benchmarks.timing import RUNS, prepared_mnist
-from t2i_dist import recipes
+from t2i_dist.runs import recipes
+from t2i_dist.runtime.world import World
 from t2i_dist.training import loop
 from t2i_dist.training.trainer import Trainer
-from t2i_dist.world import World
 
 
 @contextmanager

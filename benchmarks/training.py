@@ -19,11 +19,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.loading import stock
 from benchmarks.timing import prepared_mnist, rates
 from benchmarks.trainers import fresh_trainer
-from t2i_dist import hardware, recipes, world
 from t2i_dist.data.loader import Batch
 from t2i_dist.data.showcase import showcase
 from t2i_dist.models import cpu_forms
 from t2i_dist.models.layers import Attention
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import hardware, world
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 from t2i_dist.training import loop, trainer

@@ -22,7 +22,7 @@ from t2i_dist.data.prepare import MNIST
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.readers import open_source
 from t2i_dist.evaluation.passes import trained_classifier
-from t2i_dist.world import World
+from t2i_dist.runtime.world import World
 
 COLOURS = {
     "red": (230, 30, 30),

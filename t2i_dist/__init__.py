@@ -9,13 +9,13 @@ from t2i_dist.errors import UserError
 if TYPE_CHECKING:
     from os import PathLike
 
-    from t2i_dist.pipeline import Pipeline
+    from t2i_dist.inference.pipeline import Pipeline
 
 __all__ = ["UserError", "load"]
 
 
 def load(run: str | PathLike[str], device: str | None = None, precision: str = "auto") -> Pipeline:
     """Open a run folder, or its `model.safetensors` alone, for generating images."""
-    from t2i_dist.pipeline import Pipeline  # torch takes seconds to import
+    from t2i_dist.inference.pipeline import Pipeline  # torch takes seconds to import
 
     return Pipeline.load(run, device, precision)

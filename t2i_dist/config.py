@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -72,6 +72,7 @@ class Engine(Section):
     zero_stage: Auto | Annotated[int, Field(ge=0, le=3)] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: Auto | bool = "auto"
+    timeout: Annotated[float, Field(gt=0)] = 1800.0  # seconds without progress on a rank
 
 
 class Checkpoint(Section):
@@ -117,9 +118,6 @@ class Config(Section):
     sample: Sampling = Sampling()
 
 
-S = TypeVar("S", bound=Section)
-
-
 def _section(schema: type[Section], name: object) -> type[Section] | None:
     field = schema.model_fields.get(str(name))
     inner = field and field.annotation
@@ -149,7 +147,7 @@ def suggest(word: str, known: list[str]) -> str:
     return f"Did you mean {near[0]}?" if near else f"The choices are {', '.join(known)}."
 
 
-def validate(schema: type[S], values: object, prefix: str = "") -> S:
+def validate[S: Section](schema: type[S], values: object, prefix: str = "") -> S:
     """Text becomes a number or a truth value only where the field has that type."""
     try:
         return schema.model_validate(values)

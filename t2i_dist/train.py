@@ -2,7 +2,7 @@
 
 import sys
 
-from t2i_dist.cli import main
+from t2i_dist.commands.cli import main
 
 if __name__ == "__main__":
     main(["train", *sys.argv[1:]])

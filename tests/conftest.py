@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import jobs
-from t2i_dist import files, signals
 from t2i_dist.data.prepare import MNIST
+from t2i_dist.runtime import files, signals
 
 
 def pytest_configure():

@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 
-from t2i_dist import cli, files
+from t2i_dist.commands import cli
+from t2i_dist.runtime import files
 from t2i_dist.training.trainer import Trainer
 
 if __name__ == "__main__":

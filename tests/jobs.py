@@ -11,7 +11,8 @@ import psutil
 import torch
 from safetensors import safe_open
 
-from t2i_dist import cli, model_file
+from t2i_dist.commands import cli
+from t2i_dist.runs import model_file
 from t2i_dist.training.checkpoints import Checkpoint
 
 TINY_UNET = [
@@ -79,11 +80,12 @@ def launcher(module, ranks, *options):
 
 
 def start(line, cwd=None, **environment):
-    tests = str(Path(__file__).parent)
+    tests = Path(__file__).parent
+    paths = filter(None, [str(tests), str(tests.parent), os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
         [str(word) for word in line],
         cwd=cwd,
-        env={**os.environ, **ONE_THREAD, "PYTHONPATH": tests, **environment},
+        env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(paths), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from t2i_dist import hardware, recipes, world
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import hardware, world
 from t2i_dist.training import loop, trainer
 
 

@@ -15,9 +15,10 @@ import torch.nn.functional as F
 
 import jobs
 import t2i_dist
-from t2i_dist import model_file, recipes, world
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.models.text_reader import TextReader
+from t2i_dist.runs import model_file, recipes
+from t2i_dist.runtime import world
 from t2i_dist.training import checkpoints, loop
 from t2i_dist.training.trainer import Trainer
 

@@ -14,11 +14,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from t2i_dist import files
 from t2i_dist.cluster.orders import Order
 from t2i_dist.cluster.settings import Cluster
 from t2i_dist.cluster.task import Task, perform
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files
 
 NO_LIMIT = 10**8  # minutes
 

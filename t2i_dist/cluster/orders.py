@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
-from t2i_dist import files, model_file, recipes
 from t2i_dist.cluster.settings import Cluster
 from t2i_dist.cluster.task import Task
 from t2i_dist.config import DEFAULT_DATA, Config, parse_metrics
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, job
+from t2i_dist.runs import model_file, recipes
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
 from t2i_dist.training import inputs, loop, plan, run_folder
-from t2i_dist.world import World
 
 EVALUATIONS = Path("runs/evaluate")  # for the logs, when the subject is not a run's folder
 

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import torch
 from pydantic import AfterValidator, ConfigDict, Field
 
-from t2i_dist import hardware, recipes
 from t2i_dist.config import Auto, Count, Name, Section, Whole, validate
 from t2i_dist.errors import UserError
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import hardware
 
 PROFILES = Path(__file__).with_name("profiles")
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import submitit
 
-from t2i_dist import cli, signals
+from t2i_dist.commands import cli
+from t2i_dist.runtime import signals
 
 WARNED, TERMINATED = 128 + signal.SIGUSR2, 128 + signal.SIGTERM  # exit statuses of `train`
 PORTS = range(20000, 32000)  # below those that the kernel hands out by itself

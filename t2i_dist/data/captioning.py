@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from t2i_dist import hardware, progress
 from t2i_dist.data import prepared, sharding
 from t2i_dist.data.phrasings import phrasings
+from t2i_dist.runtime import hardware, progress
 from t2i_dist.text.clip import TextEncoder
 
 TOKENS_A_COMMIT = 16_384

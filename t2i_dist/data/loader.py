@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from t2i_dist import config, hardware
+from t2i_dist import config
 from t2i_dist.data import order, prepared
-from t2i_dist.data.chunks import ahead, chunks
 from t2i_dist.data.prepared import Prepared, Split
+from t2i_dist.runtime import hardware
+from t2i_dist.runtime.chunks import ahead, chunks
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import WIDTH, Text
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from t2i_dist import files, pictures
 from t2i_dist.data import captioning, order, prepared, sharding
 from t2i_dist.data.images import BadImage, open_image
 from t2i_dist.data.readers import Source, open_source
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files, pictures
 from t2i_dist.text.features import ENCODER, MAX_TOKENS
 
 MNIST = Path(__file__).parents[1] / "mnist"

@@ -12,8 +12,8 @@ from typing import TypedDict
 import imagecodecs
 import numpy as np
 
-from t2i_dist import files
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files
 from t2i_dist.text.features import WIDTH, Features
 
 FORMAT = 1

@@ -10,11 +10,12 @@ from typing import NamedTuple, TypedDict
 
 from webdataset import TarWriter
 
-from t2i_dist import files, hardware, progress, seeds
-from t2i_dist.data.chunks import ahead, groups
+from t2i_dist import seeds
 from t2i_dist.data.images import BadImage, conform, encode_png
 from t2i_dist.data.readers import Record, Source
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files, hardware, progress
+from t2i_dist.runtime.chunks import ahead, groups
 from t2i_dist.text.features import MAX_CHARACTERS
 
 PARTS = "parts"

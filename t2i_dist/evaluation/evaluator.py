@@ -7,14 +7,14 @@ from typing import NamedTuple, NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from t2i_dist import hardware, weights
 from t2i_dist.config import METRICS, Metric
 from t2i_dist.data.prepared import Prepared, Split
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import classifier, metrics, networks, passes
 from t2i_dist.evaluation.passes import Rows
 from t2i_dist.evaluation.subjects import Real, Subject
-from t2i_dist.world import World
+from t2i_dist.runtime import hardware, weights
+from t2i_dist.runtime.world import World
 
 COMPARING: tuple[Metric, ...] = ("fid", "kid", "precision", "recall")  # on Inception's features
 CLASSIFIER_DRAWS = 5  # of training images; Inception is dear, and gets one

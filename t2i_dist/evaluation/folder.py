@@ -19,9 +19,9 @@ from t2i_dist.data.prepared import NO_LABEL, Prepared
 from t2i_dist.data.readers import Uncaptioned, open_source
 from t2i_dist.data.readers.files import Listing
 from t2i_dist.errors import UserError
+from t2i_dist.runtime.world import World
 from t2i_dist.text.features import Features
 from t2i_dist.text.prompts import Prompts
-from t2i_dist.world import World
 
 LARGEST_SIDE = 512
 

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from t2i_dist import files, model_file
 from t2i_dist.data.prepared import MANIFEST, Prepared, last_seen
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, verdict
 from t2i_dist.evaluation.evaluator import Options, Score
 from t2i_dist.evaluation.folder import Folder
 from t2i_dist.evaluation.subjects import Generated, Subject
-from t2i_dist.model_file import Card
-from t2i_dist.pipeline import Pipeline
-from t2i_dist.world import World
+from t2i_dist.inference.pipeline import Pipeline
+from t2i_dist.runs import model_file
+from t2i_dist.runs.model_file import Card
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
 
 DEFAULT_COUNT = 2000
 KEPT = ".scores.json"  # a name that no --json will have

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from t2i_dist.world import World
+from t2i_dist.runtime.world import World
 
 SPLITS = 10
 NEIGHBOURS = 3

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from t2i_dist import files, weights
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files, weights
 
 TIMM, ORIGINAL = "timm", "2015"
 CLIP_NAME = "CLIP ViT-B/32 (OpenAI)"

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from t2i_dist import files, hardware, progress
-from t2i_dist.data.chunks import chunks
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import classifier, metrics, networks
 from t2i_dist.evaluation.subjects import Real, Subject, draw_rows
-from t2i_dist.world import World
+from t2i_dist.runtime import files, hardware, progress
+from t2i_dist.runtime.chunks import chunks
+from t2i_dist.runtime.world import World
 
 LARGE_NETWORK_BATCH = {"cpu": 4, "cuda": 128}
 NOVELTY_PIXELS_AT_ONCE = 2**23

@@ -11,7 +11,7 @@ from t2i_dist.config import Sampling
 from t2i_dist.data import order
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.errors import UserError
-from t2i_dist.pipeline import Pipeline, image_seeds
+from t2i_dist.inference.pipeline import Pipeline, image_seeds
 from t2i_dist.text.features import Features
 
 LOOKED_AT = 200_000  # samples, when classes are evened out

@@ -7,12 +7,12 @@ log p_real(x_t) / p_teacher(x_t), so the logit's gradient is what the teacher's 
 import torch
 from torch import Tensor, nn
 
-from t2i_dist import hardware
 from t2i_dist.config import Count, Sampling, Section, Width
 from t2i_dist.data.loader import Batch, to_pixels, to_signed
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.methods.flow import Flow, add_noise, per_image
 from t2i_dist.models.dcgan import Discriminator, Judgement
+from t2i_dist.runtime import hardware
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 

@@ -9,16 +9,17 @@ import numpy as np
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
-from t2i_dist import model_file, pictures
 from t2i_dist.config import Metric
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, job
 from t2i_dist.evaluation.evaluator import Score
 from t2i_dist.evaluation.passes import NOVELTY_QUERIES
-from t2i_dist.model_file import Card
-from t2i_dist.pipeline import Pipeline
+from t2i_dist.inference.pipeline import Pipeline
+from t2i_dist.runs import model_file
+from t2i_dist.runs.model_file import Card
+from t2i_dist.runtime import pictures
+from t2i_dist.runtime.world import World
 from t2i_dist.training import monitor, run_folder
-from t2i_dist.world import World
 
 COLUMNS = 10
 Curve = dict[int, float]

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import jinja2
 
-from t2i_dist import files, hardware, model_file, pictures
 from t2i_dist.config import Metric
 from t2i_dist.evaluation import verdict
 from t2i_dist.report.charts import Points, chart
 from t2i_dist.report.findings import Findings, examine
-from t2i_dist.world import World
+from t2i_dist.runs import model_file
+from t2i_dist.runtime import files, hardware, pictures
+from t2i_dist.runtime.world import World
 
 CHARTED = ("classifier_distance", "accuracy", "fid")
 

@@ -11,7 +11,7 @@ from open_clip.transformer import TextTransformer, VisionTransformer
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from t2i_dist import weights
+from t2i_dist.runtime import weights
 from t2i_dist.text.features import MAX_TOKENS, TOKEN_BLOCK, Features
 from t2i_dist.text.tree import Tree, batches
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from t2i_dist import files
 from t2i_dist.errors import UserError
+from t2i_dist.runtime import files
 from t2i_dist.text.features import ENCODER, MAX_CHARACTERS, MAX_TOKENS, Features
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from t2i_dist import files
 from t2i_dist.errors import SharedError
-from t2i_dist.world import World
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -13,11 +13,11 @@ from t2i_dist.config import Optim
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods.base import Losses, Phase
 from t2i_dist.models.layers import Attention
+from t2i_dist.runtime.world import World
 from t2i_dist.training.checkpoints import Checkpoint, Fragment
 from t2i_dist.training.layout import held_pieces
 from t2i_dist.training.optimizer import Optimizer
 from t2i_dist.training.plan import Plan
-from t2i_dist.world import World
 
 LARGEST_BUCKET = 25_000_000  # elements; DeepSpeed's default allocates 2 GB for any model
 LARGEST_KEPT_WHOLE = 10_000  # elements of a parameter that stage 3 does not gather at each use

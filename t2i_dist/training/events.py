@@ -14,7 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from t2i_dist import pictures
+from t2i_dist.runtime import pictures
 
 PREFIX = "events.out.tfevents."
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from t2i_dist import files, model_file
 from t2i_dist.config import DEFAULT_DATA, Config
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Shape
-from t2i_dist.model_file import Blueprint, ModelFile
+from t2i_dist.runs import model_file
+from t2i_dist.runs.model_file import Blueprint, ModelFile
+from t2i_dist.runtime import files
 
 
 def ensure_default_data(config: Config) -> None:

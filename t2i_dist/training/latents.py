@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from t2i_dist import files, hardware, progress
-from t2i_dist.data.chunks import chunks
 from t2i_dist.data.loader import to_signed
 from t2i_dist.data.prepared import Split, read_spans
-from t2i_dist.world import World
+from t2i_dist.runtime import files, hardware, progress
+from t2i_dist.runtime.chunks import chunks
+from t2i_dist.runtime.world import World
 
 
 class Latents:

@@ -4,18 +4,19 @@ import signal
 from contextlib import closing
 from pathlib import Path
 
-from t2i_dist import model_file, signals
 from t2i_dist.config import Config
 from t2i_dist.errors import UserError, is_out_of_memory
 from t2i_dist.evaluation import evaluator
 from t2i_dist.methods import METHODS
+from t2i_dist.runs import model_file
+from t2i_dist.runtime import signals
+from t2i_dist.runtime.world import World
 from t2i_dist.training import checkpoints, plan, run_folder
 from t2i_dist.training.checkpoints import Checkpoint
 from t2i_dist.training.inputs import Inputs, ensure_default_data, open_inputs
 from t2i_dist.training.monitor import Monitor, picture_path
 from t2i_dist.training.stopping import Watch
 from t2i_dist.training.trainer import Trainer
-from t2i_dist.world import World
 
 Stops = tuple[signal.Signals, ...]
 UNFIT_TO_SAVE = 3  # skipped steps in a row: such a state must not push good checkpoints out

@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from t2i_dist import files, pictures, progress
 from t2i_dist.config import Config
 from t2i_dist.errors import SharedError
+from t2i_dist.runtime import files, pictures, progress
+from t2i_dist.runtime.world import World
 from t2i_dist.training import run_folder
 from t2i_dist.training.events import Events
-from t2i_dist.world import World
 
 GIVE_UP_AFTER = 10  # skipped steps in a row
 LONGEST_SILENCE = 5.0  # seconds; slow steps are shown before `log.every` of them have passed

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from t2i_dist.config import Optim
+from t2i_dist.runtime.world import World
 from t2i_dist.training.layout import Piece
-from t2i_dist.world import World
 
 EPSILON = 1e-8
 NARROWEST_HIDDEN = 8  # channels; a convolution with fewer on one side touches the image itself

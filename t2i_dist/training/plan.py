@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from t2i_dist import hardware
 from t2i_dist.config import Config
 from t2i_dist.data.loader import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
-from t2i_dist.world import World, part
+from t2i_dist.runtime import hardware
+from t2i_dist.runtime.world import World, part
 
 CPU_ACTIVATIONS = 256 << 20  # bytes; larger micro-batches only fall out of the caches
 GPU_ACTIVATIONS = 0.4  # of its memory

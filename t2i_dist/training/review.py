@@ -8,21 +8,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from t2i_dist import hardware, model_file, pictures, seeds
+from t2i_dist import seeds
 from t2i_dist.config import Config, Data
 from t2i_dist.data.loader import Batch, Loader, to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, NO_LABEL, Split
 from t2i_dist.data.showcase import showcase
 from t2i_dist.evaluation import evaluator
 from t2i_dist.evaluation.subjects import Generated
+from t2i_dist.inference.pipeline import Pipeline, image_seeds
 from t2i_dist.methods.base import Method
-from t2i_dist.model_file import Card, ModelFile
-from t2i_dist.pipeline import Pipeline, image_seeds
+from t2i_dist.runs import model_file
+from t2i_dist.runs.model_file import Card, ModelFile
+from t2i_dist.runtime import hardware, pictures
+from t2i_dist.runtime.world import World
 from t2i_dist.text.features import Text
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.monitor import Monitor
-from t2i_dist.world import World
 
 HELD_OUT_BATCH, HELD_OUT_BATCHES = 64, 4
 

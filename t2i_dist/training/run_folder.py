@@ -6,11 +6,12 @@ from pathlib import Path
 
 import yaml
 
-from t2i_dist import files, model_file, recipes
 from t2i_dist.config import Config, flatten
 from t2i_dist.errors import UserError
+from t2i_dist.runs import model_file, recipes
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
 from t2i_dist.training.checkpoints import Progress
-from t2i_dist.world import World
 
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"

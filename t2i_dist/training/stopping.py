@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from t2i_dist import signals
-from t2i_dist.world import World
+from t2i_dist.runtime import signals
+from t2i_dist.runtime.world import World
 
 
 class Verdict(NamedTuple):

@@ -5,19 +5,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from t2i_dist import files, model_file
 from t2i_dist.config import Config
 from t2i_dist.data import prepared
 from t2i_dist.data.loader import Batch, Loader
 from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
+from t2i_dist.runs import model_file
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
 from t2i_dist.training import checkpoints, plan, run_folder
 from t2i_dist.training.checkpoints import Checkpoint, Progress
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.latents import Latents
 from t2i_dist.training.review import Review, fixed_batches
-from t2i_dist.world import World
 
 CALIBRATION_PIXELS = 1024 * 32**2
 PROBE_SAMPLES = 4

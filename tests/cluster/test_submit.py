@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import jobs
-from t2i_dist import UserError, files, recipes
+from t2i_dist import UserError
 from t2i_dist.cluster import orders, settings, task
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import files
 
 
 def contents(folder="."):
@@ -34,7 +36,8 @@ def submit(tiny_data, capsys):
 
 
 def test_help_imports_nothing_slow():
-    code = "import sys, t2i_dist.cli; print({'torch', 'submitit', 'pydantic'} & set(sys.modules))"
+    code = "import sys, t2i_dist.commands.cli\n"
+    code += "print({'torch', 'submitit', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

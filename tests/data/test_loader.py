@@ -8,8 +8,8 @@ from t2i_dist import config
 from t2i_dist.data import order, prepared
 from t2i_dist.data.loader import Loader, choose, to_pixels
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.runtime.world import part
 from t2i_dist.seeds import Noise
-from t2i_dist.world import part
 
 CPU = torch.device("cpu")
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)

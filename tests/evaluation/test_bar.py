@@ -9,7 +9,7 @@ from t2i_dist.data.prepare import Options, prepare
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import evaluator, passes, verdict
 from t2i_dist.evaluation.subjects import draw_rows
-from t2i_dist.world import World
+from t2i_dist.runtime.world import World
 
 pytestmark = pytest.mark.exhaustive
 WORLD = World(torch.device("cpu"))

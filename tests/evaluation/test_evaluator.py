@@ -93,7 +93,7 @@ def test_the_2015_network_loads_from_a_file_and_equals_torch_fidelitys(
 
 SMALL_EVALUATE = """
 import sys
-from t2i_dist import cli
+from t2i_dist.commands import cli
 from t2i_dist.evaluation import networks
 networks.TimmInception.side = 75
 cli.main(["evaluate", *sys.argv[1:]])

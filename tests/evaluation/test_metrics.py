@@ -11,7 +11,7 @@ from torchmetrics.image.kid import poly_mmd
 
 from t2i_dist.evaluation import metrics
 from t2i_dist.evaluation.metrics import Moments
-from t2i_dist.world import World
+from t2i_dist.runtime.world import World
 
 CPU = World(torch.device("cpu"))
 

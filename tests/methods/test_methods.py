@@ -7,14 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import jobs
-from t2i_dist import recipes
 from t2i_dist.config import Sampling
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Shape
 from t2i_dist.methods.flow import integrate
-from t2i_dist.model_file import Blueprint
 from t2i_dist.models.dcgan import Judgement
+from t2i_dist.runs import recipes
+from t2i_dist.runs.model_file import Blueprint
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from t2i_dist import UserError, weights
+from t2i_dist import UserError
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
+from t2i_dist.runtime import weights
 from t2i_dist.text.clip import TOKENS_A_BATCH, TextEncoder
 from t2i_dist.text.features import TOKEN_BLOCK
 from t2i_dist.text.prompts import Prompts

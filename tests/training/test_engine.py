@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jobs
 import plain
-from t2i_dist import recipes, world
+from t2i_dist.runs import recipes
+from t2i_dist.runtime import world
 from t2i_dist.training import loop, plan
 from t2i_dist.training.trainer import Trainer
 

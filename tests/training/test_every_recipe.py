@@ -3,7 +3,7 @@
 import pytest
 
 import jobs
-from t2i_dist import model_file, recipes
+from t2i_dist.runs import model_file, recipes
 
 pytestmark = pytest.mark.exhaustive
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import jobs
-from t2i_dist import files, model_file
 from t2i_dist.methods.flow import Flow
+from t2i_dist.runs import model_file
+from t2i_dist.runtime import files
 
 SHARD = "rank-00000.safetensors"
 

@@ -15,7 +15,7 @@ real_replace = os.replace
 def replace(source, target, **options):
     real_replace(source, target, **options)
     if Path(target).name in os.environ.get("HOLD_AT", "").split(","):
-        from t2i_dist import signals
+        from t2i_dist.runtime import signals
 
         Path(target).with_name(f"held-{Path(target).name}").touch()
         deadline = time.monotonic() + 600

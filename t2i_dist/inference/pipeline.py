@@ -10,11 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from t2i_dist import hardware, model_file, pictures, seeds
+from t2i_dist import seeds
 from t2i_dist.config import Sampling, validate
 from t2i_dist.data.loader import to_pixels
 from t2i_dist.errors import UserError
-from t2i_dist.model_file import ModelFile
+from t2i_dist.runs import model_file
+from t2i_dist.runs.model_file import ModelFile
+from t2i_dist.runtime import hardware, pictures
 from t2i_dist.text import prompts as prompt_cache
 from t2i_dist.text.features import Features, Text
 

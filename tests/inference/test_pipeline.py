@@ -9,7 +9,8 @@ from PIL import Image
 
 import jobs
 import t2i_dist
-from t2i_dist import UserError, model_file
+from t2i_dist import UserError
+from t2i_dist.runs import model_file
 
 GENERATORS = [recipe for recipe in jobs.METHODS if recipe != "autoencoder"]
 
@@ -101,7 +102,8 @@ def test_sample_does_not_overwrite_a_users_set(trained, tmp_path, capsys):
 
 
 def imported_by(*arguments):
-    script = "import sys; from t2i_dist.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    script = "import sys; from t2i_dist.commands.cli import main\n"
+    script += "main(sys.argv[1:]); print(*sys.modules)"
     return set(jobs.finish(jobs.start([sys.executable, "-c", script, *arguments])).split())
 
 

@@ -4,12 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
 def chunks(rows: range, size: int = 2048) -> Iterator[np.ndarray]:
@@ -17,13 +13,13 @@ def chunks(rows: range, size: int = 2048) -> Iterator[np.ndarray]:
         yield np.arange(start, min(start + size, rows.stop))
 
 
-def groups(items: Iterable[A], size: int) -> Iterator[list[A]]:
+def groups[A](items: Iterable[A], size: int) -> Iterator[list[A]]:
     stream = iter(items)
     while group := list(islice(stream, size)):
         yield group
 
 
-def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
+def ahead[A, B](work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """`map` in threads, in order, with few results waiting. The codecs release the GIL."""
     pool = ThreadPoolExecutor(workers)
     waiting: deque[Future[B]] = deque()

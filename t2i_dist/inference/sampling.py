@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from t2i_dist import files, hardware, pictures, progress
 from t2i_dist.config import Sampling
-from t2i_dist.data.chunks import ahead, groups
 from t2i_dist.data.images import encode_png
 from t2i_dist.data.readers.files import read_text
 from t2i_dist.errors import UserError
-from t2i_dist.pipeline import MAX_IMAGES, Pipeline
+from t2i_dist.inference.pipeline import MAX_IMAGES, Pipeline
+from t2i_dist.runtime import files, hardware, pictures, progress
+from t2i_dist.runtime.chunks import ahead, groups
 
 GRID_ROWS, GRID_COLUMNS = 40, 16
 SAVED_TOGETHER = 32

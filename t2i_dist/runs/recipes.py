@@ -12,7 +12,7 @@ from t2i_dist.config import Config, suggest, validate
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 
-RECIPES = Path(__file__).with_name("configs")
+RECIPES = Path(__file__).parents[1] / "configs"
 DEFAULT = "diffusion"
 
 

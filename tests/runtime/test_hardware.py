@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from t2i_dist import hardware
+from t2i_dist.runtime import hardware
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(8, 5), (1, 0)])
@@ -18,7 +18,7 @@ def test_a_rank_chooses_among_the_gpus_that_it_can_see(monkeypatch, visible, exp
 
 FAULTS = """
 import resource, torch
-from t2i_dist import hardware
+from t2i_dist.runtime import hardware
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

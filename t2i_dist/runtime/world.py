@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from t2i_dist import hardware
 from t2i_dist.errors import SharedError, explain
+from t2i_dist.runtime import hardware
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=24)  # for one rank's download or preparing; a dead rank is seen at once

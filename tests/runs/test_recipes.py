@@ -1,6 +1,7 @@
 import pytest
 
-from t2i_dist import UserError, recipes
+from t2i_dist import UserError
+from t2i_dist.runs import recipes
 from t2i_dist.training import run_folder
 
 SHIPPED = sorted(path.stem for path in recipes.RECIPES.glob("*.yaml"))

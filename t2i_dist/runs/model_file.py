@@ -11,11 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from t2i_dist import files, seeds
+from t2i_dist import seeds
 from t2i_dist.config import Sampling, Section, validate
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
+from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
 FORMAT = 1

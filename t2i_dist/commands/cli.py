@@ -1,0 +1,93 @@
+"""The commands. Each imports what it needs only when it runs, so that `--help` is instant."""
+
+import gc
+import os
+import signal
+import sys
+import time
+import warnings
+from typing import NoReturn
+
+import click
+
+from t2i_dist.commands.options import overrides_argument, recipe_option
+from t2i_dist.commands.prepare import prepare
+from t2i_dist.commands.results import evaluate, report, sample
+from t2i_dist.commands.submit import submit
+from t2i_dist.errors import SharedError, explain
+from t2i_dist.runtime import signals
+
+RANK_0_GRACE = 2  # seconds; torchrun kills all ranks when one exits, perhaps before rank 0 prints
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="t2i-dist")
+def commands() -> None:
+    """Train, sample and score text-to-image models, on a laptop or a cluster."""
+
+
+for command in (prepare, sample, evaluate, report, recipe_option(submit)):
+    commands.add_command(command)
+
+
+@commands.command()
+@recipe_option
+@overrides_argument
+def train(recipe: str, overrides: tuple[str, ...]) -> None:
+    """Train a model. The same command again resumes it."""
+    signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
+    from t2i_dist.runs import recipes
+    from t2i_dist.runtime import world
+    from t2i_dist.training import loop
+
+    with world.join() as ranks:
+        with ranks.together():
+            config = recipes.resolve(recipe, overrides)
+        stops = loop.train(config, ranks)
+    if stops:
+        sys.exit(128 + stops[0])
+
+
+@commands.command()
+@click.option("--inception-2015", is_flag=True, help="Also the network of published scores.")
+def fetch(inception_2015: bool) -> None:
+    """Download every pretrained weight, for nodes that are offline."""
+    from t2i_dist.runtime import weights
+
+    for each in (weights.CLIP, weights.INCEPTION):
+        print(f"{each.repository}: {each.path()}")
+    if inception_2015:
+        from t2i_dist.evaluation import networks
+
+        networks.original_weights()
+        print("The 2015 Inception is in torch's cache.")
+
+
+def _fail(message: str, status: int, shared: bool) -> NoReturn:
+    if shared and os.environ.get("RANK", "0") != "0":
+        time.sleep(RANK_0_GRACE)
+    else:
+        print(f"Error: {message}", file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and turn a user's mistake into a short message."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated")  # DeepSpeed's calls
+    try:
+        commands.main(arguments, "t2i-dist", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code, shared=True)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        _fail(message, 1, shared=isinstance(error, SharedError))
+    finally:
+        gc.freeze()  # or the exit spends half a second walking torch's objects

@@ -1,0 +1,122 @@
+"""The commands that use a trained model: `sample`, `evaluate` and `report`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from t2i_dist.commands.options import COUNT, FILE, FOLDER, PATH
+
+seed_option = click.option("--seed", type=int, default=0, show_default=True)
+precision_option = click.option(
+    "--precision", type=click.Choice(["auto", "bf16", "fp32"]), default="auto", show_default=True
+)
+data_option = click.option("--data", type=PATH, help="A prepared set.  [default: the run's own]")
+metrics_option = click.option(
+    "--metrics", default="", metavar="A,B",
+    help="Of accuracy, novelty, is, fid, kid, precision, recall and clip.",
+)  # fmt: skip
+
+
+SAMPLER = {
+    "steps": (int, "Sampling steps."),
+    "guidance": (float, "Classifier-free guidance; 1 is none."),
+    "discriminator_guidance": (float, "For a `guide` model; 0 is none."),
+}
+
+
+def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (kind, text) in reversed(SAMPLER.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, type=kind, help=f"{text}  [default: the recipe's]")(command)
+    return command
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("--prompt", "-p", "prompts", multiple=True, help="May be given several times.")
+@click.option("--prompts", "prompt_file", type=PATH, help="A file of prompts, one a line.")
+@click.option("--count", type=COUNT, default=1, show_default=True, help="Images for each prompt.")
+@seed_option
+@click.option("--negative", "--negative-prompt", default="", help="What to steer away from.")
+@sampler_options
+@precision_option
+@click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
+def sample(
+    run: Path,
+    prompts: tuple[str, ...],
+    prompt_file: Path | None,
+    count: int,
+    seed: int,
+    negative: str,
+    precision: str,
+    out: Path,
+    **sampler: float | None,
+) -> None:
+    """Make images from prompts. RUN is a run's folder, or its model.safetensors."""
+    if not prompts and not prompt_file:
+        raise click.UsageError("Give a --prompt, or a file of --prompts.")
+    from t2i_dist import load
+    from t2i_dist.inference import sampling
+    from t2i_dist.runtime import hardware
+
+    hardware.tune()
+    listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
+    pipeline = load(run, precision=precision)
+    settings = pipeline.sampling(sampler, negative)
+    grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
+    print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")
+
+
+@click.command()
+@click.argument("target", type=PATH, metavar="RUN|IMAGES")
+@data_option
+@click.option(
+    "--count", type=click.IntRange(2, 10**6), help="[default: 2000 for a run, or a folder's all]"
+)
+@metrics_option
+@click.option(
+    "--inception", default="timm", show_default=True, metavar="timm|2015|FILE",
+    help="2015 is the network of published scores; FILE holds its weights.",
+)  # fmt: skip
+@seed_option
+@sampler_options
+@precision_option
+@click.option("--json", "out", type=FILE, help="Also write the scores to this file.")
+def evaluate(
+    metrics: str, inception: str, precision: str, out: Path | None, **request: Any
+) -> None:
+    """Score a run, or a folder of images, by all the metrics that apply."""
+    from t2i_dist import config
+    from t2i_dist.evaluation import evaluator, job
+    from t2i_dist.runtime import world
+
+    with world.join() as ranks:
+        with ranks.together():
+            chosen = config.parse_metrics(metrics)
+        options = evaluator.Options(chosen, inception, precision)
+        sampler = {name: request.pop(name) for name in SAMPLER}
+        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks)
+
+
+@click.command()
+@click.argument("runs", type=PATH, nargs=-1, required=True, metavar="RUN...")
+@click.option("--out", type=FILE, required=True, help="The HTML file to write.")
+@data_option
+@click.option("--count", type=click.IntRange(2, 10**6), help="Images to score.  [default: 2000]")
+@metrics_option
+def report(
+    runs: tuple[Path, ...], out: Path, data: Path | None, count: int | None, metrics: str
+) -> None:
+    """Compare runs on one self-contained page.
+
+    It shows the scores that `evaluate` left in each run, and computes quick ones that it lacks.
+    """
+    from t2i_dist import config
+    from t2i_dist.report import page
+    from t2i_dist.runtime import hardware
+
+    hardware.tune()
+    page.write(runs, out, data, count, config.parse_metrics(metrics))
+    print(f"Wrote {out}")

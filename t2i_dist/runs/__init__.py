@@ -1,0 +1,1 @@
+"""What a run stores: its folder's names, its recipe, checkpoints and the model file."""

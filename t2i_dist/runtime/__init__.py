@@ -1,0 +1,1 @@
+"""The machine: ranks, hardware, signals, files, downloads and progress."""
