@@ -2,6 +2,9 @@ import gzip
 import os
 import signal
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +63,17 @@ def fresh_process(request, monkeypatch):
     for number, handler in handlers.items():
         signal.signal(number, handler)
     signals.received.clear()
+
+
+@pytest.fixture(scope="session")
+def null_gpu():
+    """The words to put before a command, for it to see GPUs that compute nothing."""
+    run = Path(__file__).parent / "nullgpu/run"
+    prefix = ["env", "-u", "CUDA_VISIBLE_DEVICES", f"PYTHON={sys.executable}", str(run)]
+    built = subprocess.run([*prefix, "true"], capture_output=True, text=True)
+    if built.returncode:
+        pytest.skip(f"the null GPU cannot be built: {built.stderr[-200:]}")
+    return prefix
 
 
 def read_mnist(prefix):
