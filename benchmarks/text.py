@@ -7,12 +7,12 @@ import torch
 from benchmarks.timing import rates
 from t2i_dist.data.phrasings import phrasings
 from t2i_dist.runtime import hardware
-from t2i_dist.text.clip import TextEncoder
+from t2i_dist.text.clip import Clip
 
 if __name__ == "__main__":
     hardware.tune()
     device = hardware.default_device()
-    encoder = TextEncoder(device)
+    encoder = Clip(device)
     model = open_clip.create_model("ViT-B-32-quickgelu", "openai", device=device).eval()
     short = phrasings("7", 10)[: 128 if device.type == "cpu" else None]
     long = [" ".join(short[n : n + 7]) for n in range(len(short) // 4)]

@@ -72,6 +72,7 @@ class Engine(Section):
     zero_stage: Auto | Annotated[int, Field(ge=0, le=3)] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: Auto | bool = "auto"
+    graph: Auto | bool = "auto"
     timeout: Annotated[float, Field(gt=0)] = 1800.0  # seconds without progress on a rank
 
 
@@ -103,6 +104,7 @@ class Sampling(Section):
 
 class Config(Section):
     recipe: Name
+    origin: Name | None = None  # the shipped recipe that `recipe` is, or builds on
     method: Name
     teacher: Name | None = None
     start_from: Name | None = None

@@ -1,14 +1,15 @@
 """Random numbers that depend on what they are for, and not on what was drawn before."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-BLOCKS = 8  # a global batch is seeded in at most this many blocks
-SMALLEST_BLOCK = 32
+WORD = 2**32 - 1
+UNIFORM_BITS = 23  # so that every value, with a half added, is exact in fp32
 
 
 def derive(*key: int | str) -> int:
@@ -25,48 +26,57 @@ def seeded(*key: int | str) -> Iterator[None]:
 
 
 class Noise:
-    """Draws for some rows of a batch, in which each block of rows has a generator of its own."""
-
-    def __init__(
-        self, generators: list[torch.Generator], block: int, rows: slice, device: torch.device
-    ) -> None:
-        self.generators, self.block, self.rows, self.device = generators, block, rows, device
-
-    @classmethod
-    def for_step(
-        cls, seed: int, step: int, global_batch: int, rows: range, device: torch.device
-    ) -> "Noise":
-        """A row gets the same numbers however the global batch is split. They are made in place."""
-        block = max(SMALLEST_BLOCK, -(-global_batch // BLOCKS))
-        first, last = rows[0] // block, rows[-1] // block
-        home = device if device.type == "cuda" else "cpu"
-        generators = [
-            torch.Generator(home).manual_seed(derive("step", seed, step, number))
-            for number in range(first, last + 1)
-        ]
-        start = rows.start - first * block
-        return cls(generators, block, slice(start, start + len(rows)), device)
-
-    @classmethod
-    def for_images(cls, seeds: Sequence[int], device: torch.device) -> "Noise":
-        """A seed for each image. The CPU draws, so that every device makes the same picture."""
-        return cls([torch.Generator().manual_seed(seed) for seed in seeds], 1, slice(None), device)
+    """Random numbers for the rows of a batch. Each row has a stream of its own."""
 
     def normal(self, *shape: int) -> Tensor:
         """[rows, *shape] from N(0, 1)."""
-        return self._draw(torch.randn, shape)
+        raise NotImplementedError
 
     def uniform(self, *shape: int) -> Tensor:
         """[rows, *shape] from [0, 1)."""
+        raise NotImplementedError
+
+    def image(self, channels: int, height: int, width: int) -> Tensor:
+        """Normal [rows, channels, height, width], in channels-last memory."""
+        return self.normal(height, width, channels).permute(0, 3, 1, 2)
+
+
+class StepNoise(Noise):
+    """For training: a hash of each row's key, and of how many numbers the row has drawn.
+
+    There is no generator, so the draws compile into the loss's kernels, and a CUDA graph gets new
+    noise from new keys. `keys` are int64 [rows, 2], each under 2³¹, on the device.
+    """
+
+    def __init__(self, keys: Tensor) -> None:
+        self.keys, self.drawn = keys, 0
+
+    def uniform(self, *shape: int) -> Tensor:
+        first, self.drawn = self.drawn, self.drawn + math.prod(shape)
+        x = self.keys[:, :1] + torch.arange(first, self.drawn, device=self.keys.device)
+        # Two xorshift-multiply rounds on 32 bits, in which no product overflows an int64.
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & WORD
+        x = ((x ^ (x >> 15) ^ self.keys[:, 1:]) * 0x735A2D97) & WORD
+        top = (x >> (32 - UNIFORM_BITS)).float()
+        return top.add_(0.5).mul_(2.0**-UNIFORM_BITS).view(len(self.keys), *shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+
+
+class ImageNoise(Noise):
+    """For sampling: a generator an image. The CPU draws, so every device makes the same picture."""
+
+    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
+        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self.device = device
+
+    def normal(self, *shape: int) -> Tensor:
+        return self._draw(torch.randn, shape)
+
+    def uniform(self, *shape: int) -> Tensor:
         return self._draw(torch.rand, shape)
 
-    def image(self, channels: int, side: int) -> Tensor:
-        """Normal [rows, channels, side, side], in channels-last memory."""
-        return self.normal(side, side, channels).permute(0, 3, 1, 2)
-
     def _draw(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
-        blocks = [
-            draw(self.block, *shape, generator=generator, device=generator.device)
-            for generator in self.generators
-        ]
-        return torch.cat(blocks)[self.rows].to(self.device, non_blocking=True)
+        rows = [draw(1, *shape, generator=generator) for generator in self.generators]
+        return torch.cat(rows).to(self.device, non_blocking=True)

@@ -1,7 +1,6 @@
 """Tiny jobs, in this process or under torchrun, and what they leave behind."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -9,11 +8,10 @@ from pathlib import Path
 
 import psutil
 import torch
-from safetensors import safe_open
 
 from t2i_dist.commands import cli
 from t2i_dist.runs import model_file
-from t2i_dist.training.checkpoints import Checkpoint
+from t2i_dist.runs.checkpoint import Checkpoint
 
 TINY_UNET = [
     "model.width=8",
@@ -133,23 +131,8 @@ def checkpoints(folder):
 def state(checkpoint):
     """Every tensor of a checkpoint, or of a run's last one, whole and flat."""
     folder = (checkpoints(checkpoint) or [Path(checkpoint)])[-1]
-    lengths = {}
-    for shard in folder.glob("*.safetensors"):
-        with safe_open(shard, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                name = key.rpartition("@")[0]
-                lengths[name] = lengths.get(name, 0) + file.get_slice(key).get_shape()[0]
     saved = Checkpoint(folder).index()
-    return {name: saved.read(name, 0, length) for name, length in lengths.items()}
-
-
-def norms_a_step_later(run, copy):
-    """Of the state of a two-step run, once a copy of it has taken a third."""
-    shutil.copytree(run, copy)
-    assert (
-        command("train", "--config", copy / "config.yaml", f"run.dir={copy}", "train.steps=3") == 0
-    )
-    return {name: float(tensor.double().norm()) for name, tensor in state(copy).items()}
+    return {name: saved.read(name, 0, length) for name, length in saved.lengths.items()}
 
 
 def assert_same_run(folder, reference, tolerance=0.0):

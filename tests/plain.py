@@ -11,13 +11,13 @@ import torch
 
 from t2i_dist.runs import recipes
 from t2i_dist.runtime import hardware, world
-from t2i_dist.training import loop, trainer
+from t2i_dist.training import loop, preflight, setup, state, trainer
 
 
-def muon_step(weight, state, settings, rate):
+def muon_step(weight, kept, settings, rate):
     beta = settings.betas[0]
-    state["momentum"] = beta * state.get("momentum", 0) + (1 - beta) * weight.grad
-    x = ((1 - beta) * weight.grad + beta * state["momentum"]).flatten(1)
+    kept["momentum"] = beta * kept.get("momentum", 0) + (1 - beta) * weight.grad
+    x = ((1 - beta) * weight.grad + beta * kept["momentum"]).flatten(1)
     x = x / (x.norm() + 1e-8)
     for _ in range(5):
         x = 3.4445 * x - 4.7750 * (x @ x.T) @ x + 2.0315 * (x @ x.T) @ (x @ x.T) @ x
@@ -28,7 +28,7 @@ def muon_step(weight, state, settings, rate):
 def train_plainly(config, inputs, loader, parts, bf16):
     """Each part of the global batch is a forward pass of its own, as BatchNorm sees it."""
     settings = config.optim
-    method = trainer.build_method(config, inputs, loader.device)
+    method = setup.build_method(config, inputs, loader.device)
     networks = [method.get_submodule(phase.network).train() for phase in method.phases]
     muon = {
         weight: {}
@@ -69,22 +69,23 @@ def train_plainly(config, inputs, loader, parts, bf16):
 def largest_gap(recipe, overrides, ranks):
     """The worst network's distance from plain PyTorch's weights, over how far those moved."""
     config = recipes.resolve(recipe, [*overrides, "optim.ema=0", "optim.weight_decay=0.1"])
-    inputs = loop.check(config, ranks.size)
+    inputs = preflight.check(config, ranks.size)
     Path(config.run.dir).mkdir(parents=True, exist_ok=True)
     ours = trainer.Trainer(config, inputs, None, ranks)
+    assert ours.speed_up() is None
     steps = range(1, config.train.steps + 1)
-    for step, batches in zip(steps, ours.loader.steps(steps, ours.plan.parts), strict=True):
-        ours.step(step, batches, loop.rate(config, step))
+    for step, feed in zip(steps, ours.loader.feeds(steps, ours.plan.rows), strict=True):
+        ours.step(step, feed, loop.rate(config, step))
     parts = [rows for own in ranks.gather(ours.plan.parts) for rows in own]
     plain = train_plainly(config, inputs, ours.loader, parts, ours.plan.bf16)
-    start = trainer.build_method(config, inputs, ranks.device)
+    start = setup.build_method(config, inputs, ranks.device)
     gaps = []
     for engine in ours.engines:
-        found = engine.averaged()
+        found = state.averaged(engine)
         names = [name for name, _ in plain.named_parameters() if name in found]
         a, b, c = (
-            torch.cat([state[name].flatten().cpu() for name in names])
-            for state in (found, plain.state_dict(), start.state_dict())
+            torch.cat([weights[name].flatten().cpu() for name in names])
+            for weights in (found, plain.state_dict(), start.state_dict())
         )
         gaps.append(float((a - b).norm() / (b - c).norm()))
     return max(gaps)

@@ -7,27 +7,22 @@ import zipfile
 
 import jobs
 
-# A part may import only those in its own row or below.
+# A part may import only those in the rows below its own.
 ROWS = [
-    {"__init__", "__main__", "cli", "train", "evaluate"},
+    {"__init__", "__main__", "train", "evaluate"},
+    {"commands"},
     {"cluster", "report"},
     {"training"},
-    {"evaluation", "sampling"},
-    {"pipeline", "model_file", "recipes"},
+    {"evaluation"},
+    {"inference"},
+    {"runs"},
     {"methods"},
-    {"models", "data", "text"},
-    {
-        "config",
-        "world",
-        "seeds",
-        "errors",
-        "files",
-        "hardware",
-        "pictures",
-        "progress",
-        "signals",
-        "weights",
-    },
+    {"models"},
+    {"data"},
+    {"text"},
+    {"runtime"},
+    {"config", "formats", "seeds"},
+    {"errors"},
 ]
 
 
@@ -42,8 +37,10 @@ def test_imports_go_one_way(pytestconfig):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("t2i_dist"):
                 parts = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                upward |= {(own, part) for part in parts if row.get(part, len(ROWS)) < row[own]}
-    assert upward == {("cluster", "cli")}  # a Slurm job runs a command
+                upward |= {
+                    (own, part) for part in parts if part != own and row.get(part, 0) <= row[own]
+                }
+    assert upward == set()
 
 
 def test_the_wheel_runs_the_main_job_under_torchrun_in_an_empty_folder(pytestconfig, tmp_path):

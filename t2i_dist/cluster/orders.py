@@ -16,10 +16,10 @@ from t2i_dist.config import DEFAULT_DATA, Config, parse_metrics
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, job
-from t2i_dist.runs import model_file, recipes
+from t2i_dist.runs import layout, model_file, recipes
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
-from t2i_dist.training import inputs, loop, plan, run_folder
+from t2i_dist.training import inputs, preflight, run_folder
 
 EVALUATIONS = Path("runs/evaluate")  # for the logs, when the subject is not a run's folder
 
@@ -36,7 +36,7 @@ def _plain(text: str) -> str:
 
 
 def _log_folder(default: Path, cluster: Cluster) -> Path:
-    folder = Path(cluster.log_root or default).absolute() / run_folder.SLURM_LOGS
+    folder = Path(cluster.log_root or default).absolute() / layout.SLURM_LOGS
     if re.search(r"[%\\\n]", str(folder)):  # Slurm and submitit read these as patterns
         raise UserError(
             f"Logs cannot go in {str(folder)!r}, a path with a %, a backslash or a line break. "
@@ -63,15 +63,15 @@ def combinations(sweeps: Sequence[str]) -> list[tuple[str, ...]]:
 
 def _check(config: Config, ranks: int, dry_run: bool) -> None:
     folder, alone = Path(config.run.dir), World(torch.device("cpu"))
-    plan.check_ranks(config, ranks)
+    preflight.check_ranks(config, ranks)
     run_folder.check_owner(folder)
     if dry_run and config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists():
         return
     inputs.ensure_default_data(config)  # here, as compute nodes are often offline
-    opened = loop.check(config, ranks)
+    opened = preflight.check(config, ranks)
     # Taking the lock would make its file, and without the file no job can be holding it.
-    with run_folder.hold(folder, alone) if (folder / ".lock").exists() else nullcontext():
-        loop.find_start(config, opened, alone)
+    with run_folder.hold(folder, alone) if (folder / layout.LOCK).exists() else nullcontext():
+        preflight.find_start(config, opened, alone)
 
 
 def training(
@@ -109,8 +109,8 @@ def evaluation(words: list[str], options: Mapping[str, Any], cluster: Cluster) -
         raise UserError(f"{target} does not exist, so there is nothing to evaluate yet.")
     data = Prepared(options["data"]) if options["data"] else None
     if is_run := job.Request(target).is_run:
-        card = model_file.read(target).card
-        data = data or job.training_set(target, card)
+        metadata = model_file.read(target).metadata
+        data = data or job.training_set(target, metadata)
     evaluator.chosen_metrics(parse_metrics(options["metrics"]), data)
     folder = _log_folder(target if is_run and target.is_dir() else EVALUATIONS, cluster)
     return Order("evaluate", folder, [Task(words)], {})

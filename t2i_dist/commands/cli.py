@@ -38,12 +38,12 @@ def train(recipe: str, overrides: tuple[str, ...]) -> None:
     signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
     from t2i_dist.runs import recipes
     from t2i_dist.runtime import world
-    from t2i_dist.training import loop
+    from t2i_dist.training import job
 
     with world.join() as ranks:
         with ranks.together():
             config = recipes.resolve(recipe, overrides)
-        stops = loop.train(config, ranks)
+        stops = job.train(config, ranks)
     if stops:
         sys.exit(128 + stops[0])
 

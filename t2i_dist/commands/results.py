@@ -57,13 +57,13 @@ def sample(
     """Make images from prompts. RUN is a run's folder, or its model.safetensors."""
     if not prompts and not prompt_file:
         raise click.UsageError("Give a --prompt, or a file of --prompts.")
-    from t2i_dist import load
     from t2i_dist.inference import sampling
+    from t2i_dist.inference.pipeline import Pipeline
     from t2i_dist.runtime import hardware
 
     hardware.tune()
     listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
-    pipeline = load(run, precision=precision)
+    pipeline = Pipeline.load(run, None, precision)
     settings = pipeline.sampling(sampler, negative)
     grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
     print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")

@@ -1,4 +1,4 @@
-"""The second half of `prepare`: number the distinct captions, and run CLIP on each one once."""
+"""The second half of `prepare`: number the distinct captions, and encode each one once."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ import numpy as np
 from t2i_dist.data import prepared, sharding
 from t2i_dist.data.phrasings import phrasings
 from t2i_dist.runtime import hardware, progress
-from t2i_dist.text.clip import TextEncoder
+from t2i_dist.text.base import TextEncoder
 
 TOKENS_A_COMMIT = 16_384
 
@@ -22,7 +22,7 @@ class Indexed(NamedTuple):
     labelled: bool
     captioned: bool
     captions: int
-    cut: int  # captions that were too long for CLIP
+    cut: int  # captions that were too long for the encoder
 
 
 class _Table:
@@ -98,19 +98,19 @@ def _write_features(folder: Path, encoder: TextEncoder) -> None:
         journal.open("ab", buffering=0) as marks,
         progress.bar("Captions", len(index), "captions", initial=int(starts[done])) as bar,
     ):
-        features.truncate(int(index["row"][starts[done]]) * prepared.ROW_BYTES)
+        features.truncate(int(index["row"][starts[done]]) * 2 * encoder.spec.width)
         for group in islice(np.split(index, starts[1:]), done, None):
             texts = prepared.read_spans(folder / prepared.STRINGS, group["byte"], group["bytes"])
             tokens = [encoder.tokenize(text.decode())[0] for text in texts]
-            features.writelines(rows.tobytes() for rows in encoder.encode(tokens))
+            features.writelines(rows.tobytes() for rows in encoder.features(tokens))
             features.flush()
             os.fsync(features.fileno())
             marks.write(b".")
             bar.update(len(group))
 
 
-def write_text(folder: Path, classes: Sequence[str]) -> Indexed:
-    encoder = TextEncoder(hardware.default_device())
+def write_text(folder: Path, classes: Sequence[str], kind: type[TextEncoder]) -> Indexed:
+    encoder = kind(hardware.default_device())
     indexed = _write_indexes(folder, classes, encoder)
     _write_features(folder, encoder)
     return indexed

@@ -36,21 +36,23 @@ def open_image(image: Path | bytes | np.ndarray) -> Image.Image:
     return opened
 
 
-def conform(image: Path | bytes | np.ndarray, size: int, channels: int) -> np.ndarray:
-    """The upright, opaque centre square of `image`, as uint8 [size, size, channels]."""
-    if isinstance(image, np.ndarray) and image.shape == (size, size):
+def conform(image: Path | bytes | np.ndarray, sides: tuple[int, int], channels: int) -> np.ndarray:
+    """The upright, opaque centre of `image`, as uint8 [*sides, channels]."""
+    height, width = sides
+    if isinstance(image, np.ndarray) and image.shape == sides:
         return image[..., None].repeat(channels, axis=2)
     with open_image(image) as opened, _decoding():
-        opened.draft(None, (REDUCING_GAP * size, REDUCING_GAP * size))
+        opened.draft(None, (REDUCING_GAP * max(sides),) * 2)
         opened.load()
         with contextlib.suppress(Exception):  # Damaged EXIF data leaves the pixels usable.
             ImageOps.exif_transpose(opened, in_place=True)
         flat = _on_white(_eight_bit(opened)).convert("L" if channels == 1 else "RGB")
-    side = min(flat.size)
-    left, top = (flat.width - side) // 2, (flat.height - side) // 2
-    box = (left, top, left + side, top + side)
-    square = flat.resize((size, size), Image.Resampling.BICUBIC, box, REDUCING_GAP)
-    return np.array(square).reshape(size, size, channels)
+    scale = min(flat.width / width, flat.height / height)
+    across, down = round(scale * width), round(scale * height)
+    left, top = (flat.width - across) // 2, (flat.height - down) // 2
+    box = (left, top, left + across, top + down)
+    resized = flat.resize((width, height), Image.Resampling.BICUBIC, box, REDUCING_GAP)
+    return np.array(resized).reshape(height, width, channels)
 
 
 def encode_png(pixels: np.ndarray) -> bytes:

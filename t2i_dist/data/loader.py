@@ -1,8 +1,11 @@
-"""Batches as a function of the step: from the device's memory, or streamed from the shards."""
+"""Batches as a function of the step: from the device's memory, or streamed from the disk.
+
+The host makes a step's `Feed`, and the device assembles its `Batch` from that alone. The second
+half is a fixed series of tensor operations, so a CUDA graph can hold it.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,25 +13,33 @@ from torch import Tensor
 
 from t2i_dist import config
 from t2i_dist.data import order, prepared
-from t2i_dist.data.prepared import Prepared, Split
+from t2i_dist.data.batch import Batch
+from t2i_dist.data.prepared import Split
+from t2i_dist.data.stores import ImageStore, Shards
 from t2i_dist.runtime import hardware
 from t2i_dist.runtime.chunks import ahead, chunks
-from t2i_dist.seeds import Noise
-from t2i_dist.text.features import WIDTH, Text
+from t2i_dist.seeds import StepNoise
+from t2i_dist.text.features import Text
+
+__all__ = ["Batch", "Feed", "Loader", "choose"]
 
 RESIDENT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # a rank keeps no more; a larger set streams
+LENGTH_STEP = 8  # tokens; text is padded to a multiple of it
+SURVEYED_STEPS, USUAL_SHARE = 32, 0.9  # nine steps in ten fit the shorter fixed text length
 
 
-@dataclass
-class Batch:
-    """One rank's rows of a step, on its device."""
+class Feed(NamedTuple):
+    """Some rows of a step, before they are assembled."""
 
-    images: Tensor  # [B, C, H, W] in [-1, 1], or the method's latents
-    text: Text
-    labels: Tensor  # [B]; -1 where there is none, or the caption was dropped
-    empty: Text  # the empty caption, in one row
-    noise: Noise
-    kept: dict[str, Any] = field(default_factory=dict)  # what a phase leaves for the next
+    images: Tensor  # as stored, or where the data is in memory, their places there
+    text: Tensor  # the padded features, or likewise their places
+    mask: Tensor
+    labels: Tensor
+    flips: Tensor
+    keys: Tensor  # of the noise
+
+    def take(self, rows: slice) -> "Feed":
+        return Feed(*(tensor[rows] for tensor in self))
 
 
 class Choice(NamedTuple):
@@ -38,24 +49,6 @@ class Choice(NamedTuple):
     captions: np.ndarray
     labels: np.ndarray
     flips: np.ndarray
-
-
-class Images(Protocol):
-    """Rows [N, H, W, C]: uint8 pixels, or latents."""
-
-    def __len__(self) -> int: ...
-
-    def images(self, rows: np.ndarray) -> np.ndarray: ...
-
-
-def to_signed(pixels: Tensor) -> Tensor:
-    """uint8 [B, H, W, C] to float [B, C, H, W] in [-1, 1], in channels-last memory."""
-    return pixels.permute(0, 3, 1, 2) / 127.5 - 1
-
-
-def to_pixels(images: Tensor) -> Tensor:
-    """The inverse of `to_signed`."""
-    return ((images.float() + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
 
 
 def choose(split: Split, positions: np.ndarray, seed: int, settings: config.Data) -> Choice:
@@ -76,16 +69,8 @@ def choose(split: Split, positions: np.ndarray, seed: int, settings: config.Data
     )
 
 
-def resident_bytes(data: Prepared) -> int:
-    pixels = len(data.train) * data.size**2 * data.channels
-    return pixels + data.manifest["files"][prepared.FEATURES]["bytes"]
-
-
 class Loader:
-    """Streams, unless `keep_in_memory` has been called. The batches are the same either way.
-
-    `latents`, if given, stand in for the pixels, with the flipped images' in a second half.
-    """
+    """Streams, unless `keep_in_memory` has been called. The batches are the same either way."""
 
     def __init__(
         self,
@@ -94,86 +79,106 @@ class Loader:
         seed: int,
         global_batch: int,
         device: torch.device,
-        latents: Images | None = None,
+        store: ImageStore | None = None,
     ) -> None:
         self.split, self.data, self.settings = split, split.data, settings
         self.seed, self.global_batch, self.device = seed, global_batch, device
-        self.source: Images = split if latents is None else latents
+        self.store = Shards(split, settings.flip) if store is None else store
         self.workers = min(8, hardware.cores()) if settings.workers == "auto" else settings.workers
         self.empty = Text.pad(self.data.features(np.array([prepared.EMPTY_CAPTION]))).to(device)
         self.longest = int(self.data.captions["rows"].max()) - 1
+        if not self.data.shape.captioned and settings.bare_labels == 1:
+            self.longest = self._tokens(split.first_captions(np.arange(len(split))))
+        self.lengths: list[int] = []  # if there are any, all text is padded to one of them
         self.resident: tuple[Tensor, Tensor] | None = None  # all images, and all rows of features
 
     @property
     def fits(self) -> bool:
-        return resident_bytes(self.data) <= RESIDENT_BYTES[self.device.type]
+        images = len(self.store) * self.store.read(np.arange(1)).nbytes
+        features = self.data.manifest["files"][prepared.FEATURES]["bytes"]
+        return images + features <= RESIDENT_BYTES[self.device.type]
 
     def keep_in_memory(self) -> None:
-        first = torch.from_numpy(self.source.images(np.arange(1)))
-        images = first.new_empty((len(self.source), *first.shape[1:]), device=self.device)
-        for rows in chunks(range(len(images))):
-            images[rows[0] : rows[-1] + 1] = torch.from_numpy(self.source.images(rows))
-        path = self.data.folder / prepared.FEATURES
-        features = np.zeros((path.stat().st_size // prepared.ROW_BYTES + 1, WIDTH), np.float16)
-        with path.open("rb") as file:
-            file.readinto(features[:-1].data)  # the last row stays zero, for padding
-        self.resident = images, torch.from_numpy(features).to(self.device)
+        first = torch.from_numpy(self.store.read(np.arange(1)))
+        images = first.new_empty((len(self.store), *first.shape[1:]), device=self.device)
+        for places in chunks(range(len(images))):
+            images[places[0] : places[-1] + 1] = torch.from_numpy(self.store.read(places))
+        self.resident = images, torch.from_numpy(self.data.all_features()).to(self.device)
 
-    def steps(self, steps: range, parts: list[range]) -> Iterator[list[Batch]]:
-        """For each step, a batch for each of the `parts` of the global batch."""
+    def fix_lengths(self) -> None:
+        """Use one or two text lengths from now on, since each costs a compile and a graph.
 
-        def read(step: int) -> list[tuple[Choice, tuple[np.ndarray, Text] | None]]:
-            return [self._read(step, rows) for rows in parts]
+        A step's length then follows from the global batch, so all ranks replay the same graph.
+        """
+        steps, rows = range(1, SURVEYED_STEPS + 1), range(self.global_batch)
+        found = [self._length(self._choose(step, rows).captions) for step in steps]
+        usual = int(np.quantile(found, USUAL_SHARE, method="higher"))
+        self.lengths = [usual, self.longest] if 3 * usual <= 2 * self.longest else [self.longest]
 
-        found = map(read, steps) if self.resident else ahead(read, steps, self.workers)
-        for step, pieces in zip(steps, found, strict=True):
-            yield [
-                self._send(step, rows, *piece) for rows, piece in zip(parts, pieces, strict=True)
-            ]
+    def feeds(self, steps: range, rows: range) -> Iterator[Feed]:
+        """Of these `rows` of each step's global batch. Streamed ones are read ahead."""
+
+        def read(step: int) -> Feed:
+            return self.feed(step, rows)
+
+        return map(read, steps) if self.resident else ahead(read, steps, self.workers)
+
+    def feed(self, step: int, rows: range) -> Feed:
+        """The host's half of the work. Steps count from 1."""
+        choice = self._choose(step, rows)
+        if not self.lengths:
+            length = self._length(choice.captions)
+        elif len(self.lengths) == 1:
+            length = self.longest
+        else:
+            tokens = self._tokens(self._choose(step, range(self.global_batch)).captions)
+            length = next(length for length in self.lengths if length >= tokens)
+        return self._read(choice, self._positions(step, rows), length)
+
+    def example(self, step: int, rows: range, length: int) -> Feed:
+        """A feed with text of this length: captions that are too long for it are left empty."""
+        choice = self._choose(step, rows)
+        fit = self.data.captions["rows"][choice.captions] <= 1 + length
+        choice = choice._replace(captions=np.where(fit, choice.captions, prepared.EMPTY_CAPTION))
+        return self._read(choice, self._positions(step, rows), length)
+
+    def assemble(self, feed: Feed) -> Batch:
+        """The device's half."""
+        images, features = feed.images, feed.text
+        if self.resident:
+            images = self.resident[0].index_select(0, images)
+            features = torch.nn.functional.embedding(features, self.resident[1])
+        images, text = self.store.to_input(images, feed.flips), Text(features, feed.mask)
+        return Batch(images, text, feed.labels, self.empty, StepNoise(feed.keys))
 
     def batch(self, step: int, rows: range) -> Batch:
-        """Steps count from 1."""
-        return self._send(step, rows, *self._read(step, rows))
+        feed = self.feed(step, rows)
+        return self.assemble(Feed(*(hardware.upload(part.numpy(), self.device) for part in feed)))
+
+    def _positions(self, step: int, rows: range) -> np.ndarray:
+        return (step - 1) * self.global_batch + np.arange(rows.start, rows.stop)
+
+    def _choose(self, step: int, rows: range) -> Choice:
+        return choose(self.split, self._positions(step, rows), self.seed, self.settings)
+
+    def _tokens(self, captions: np.ndarray) -> int:
+        return int(self.data.captions["rows"][captions].max()) - 1
 
     def _length(self, captions: np.ndarray) -> int:
-        """Long batches are padded to a multiple of 8, so that few shapes occur."""
-        longest = int(self.data.captions["rows"][captions].max()) - 1
-        return longest if longest < 8 else min(self.longest, -(-longest // 8) * 8)
+        tokens = self._tokens(captions)
+        padded = -(-tokens // LENGTH_STEP) * LENGTH_STEP
+        return tokens if tokens < LENGTH_STEP else min(self.longest, padded)
 
-    def _read(self, step: int, rows: range) -> tuple[Choice, tuple[np.ndarray, Text] | None]:
-        """The host's part of the work, which may run in a thread."""
-        positions = (step - 1) * self.global_batch + np.arange(rows.start, rows.stop)
-        choice = choose(self.split, positions, self.seed, self.settings)
-        if self.source is not self.split:
-            choice = choice._replace(rows=choice.rows + len(self.split) * choice.flips)
+    def _read(self, choice: Choice, positions: np.ndarray, length: int) -> Feed:
+        images = self.store.locate(choice.rows, choice.flips)
         if self.resident:
-            return choice, None
-        text = Text.pad(self.data.features(choice.captions), self._length(choice.captions))
-        return choice, (self.source.images(choice.rows), text)
-
-    def _send(
-        self, step: int, rows: range, choice: Choice, read: tuple[np.ndarray, Text] | None
-    ) -> Batch:
-        def upload(array: np.ndarray) -> Tensor:
-            return hardware.upload(array, self.device)
-
-        if read:
-            images, text = upload(read[0]), Text(*(upload(part.numpy()) for part in read[1]))
-        else:
-            assert self.resident
-            all_images, features = self.resident
-            images = all_images.index_select(0, upload(choice.rows))
-            entries = self.data.captions[choice.captions]
-            places = np.arange(1 + self._length(choice.captions))
+            entries, places = self.data.captions[choice.captions], np.arange(1 + length)
             real = places < entries["rows"][:, None]
-            wanted = np.where(real, entries["row"][:, None] + places, len(features) - 1)
-            gathered = features.index_select(0, upload(wanted.ravel()))
-            text = Text(gathered.view(*wanted.shape, WIDTH), upload(real[:, 1:]))
-        if self.source is self.split:
-            if self.settings.flip:
-                images = images.flip(2).where(upload(choice.flips).view(-1, 1, 1, 1), images)
-            images = to_signed(images)
+            padding = len(self.resident[1]) - 1
+            text, mask = np.where(real, entries["row"][:, None] + places, padding), real[:, 1:]
         else:
-            images = images.permute(0, 3, 1, 2).float()
-        noise = Noise.for_step(self.seed, step, self.global_batch, rows, self.device)
-        return Batch(images, text, upload(choice.labels), self.empty, noise)
+            images = self.store.read(images)
+            padded = Text.pad(self.data.features(choice.captions), length)
+            text, mask = padded.features.numpy(), padded.mask.numpy()
+        arrays = images, text, mask, choice.labels, choice.flips, order.keys(positions, self.seed)
+        return Feed(*(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))

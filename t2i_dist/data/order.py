@@ -21,6 +21,12 @@ def uniform(positions: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     return (_mix(_mix(positions.astype(np.uint64)) + derive(purpose, seed)) >> 11) / 2**53
 
 
+def keys(positions: np.ndarray, seed: int) -> np.ndarray:
+    """Two 31-bit numbers for each position: the key of its noise."""
+    words = _mix(_mix(positions.astype(np.uint64)) + derive("noise", seed)).view(np.uint32)
+    return (words >> 1).astype(np.int64).reshape(-1, 2)
+
+
 def samples_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Each stretch of `count` positions is an epoch, and holds every sample once.
 

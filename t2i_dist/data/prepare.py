@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from t2i_dist import formats
 from t2i_dist.data import captioning, order, prepared, sharding
 from t2i_dist.data.images import BadImage, open_image
 from t2i_dist.data.readers import Source, open_source
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, pictures
-from t2i_dist.text.features import ENCODER, MAX_TOKENS
+from t2i_dist.text import encoders
 
 MNIST = Path(__file__).parents[1] / "mnist"
 JOB = ".job"  # a hash of the source and the options
@@ -29,7 +30,8 @@ DEFAULT_SIZE, LARGEST_KEPT = 64, 128
 
 @dataclass(frozen=True)
 class Options:
-    size: int | None = None
+    size: tuple[int, int] | None = None  # height and width
+    text: str = "clip"
     channels: int | None = None
     classes: Path | None = None
     image_column: str | None = None
@@ -47,13 +49,13 @@ def _headers(source: Source) -> Iterator[tuple[int, int, bool]]:
                 yield *image.size, image.mode != "P" and Image.getmodebase(image.mode) == "L"
 
 
-def _shape(source: Source, options: Options) -> tuple[int, int]:
+def _shape(source: Source, options: Options) -> tuple[tuple[int, int], int]:
     """Small squares of one size keep it, and only a set with no colour at all becomes grey."""
     size = options.size
     if size is None:
         sides = {side for *both, _ in islice(_headers(source), 256) for side in both}
         fits = len(sides) == 1 and SMALLEST <= max(sides) <= LARGEST_KEPT
-        size = sides.pop() if fits else DEFAULT_SIZE
+        size = (sides.pop() if fits else DEFAULT_SIZE,) * 2
     return size, options.channels or (1 if all(grey for *_, grey in _headers(source)) else 3)
 
 
@@ -71,6 +73,7 @@ def _write_sheet(data: prepared.Prepared) -> None:
 def _build(source: Source, draft: Path, out: Path, options: Options) -> list[str]:
     """Returns the summary's lines."""
     size, channels = _shape(source, options)
+    encoder = encoders.by_name(options.text)
     sharding.write_shards(source, draft, size, channels)
     splits = {split: prepared.SplitEntry(count=0, shards=[]) for split in prepared.SPLITS}
     seals: dict[str, files.Seal] = {}
@@ -87,20 +90,21 @@ def _build(source: Source, draft: Path, out: Path, options: Options) -> list[str
                 print(json.dumps({"name": name, "reason": reason}), file=skipped)
     if not splits["train"]["count"]:
         raise UserError("The source has no usable training image.")
-    text = captioning.write_text(draft, source.classes)
+    text = captioning.write_text(draft, source.classes, encoder)
     for path in sorted([*draft.glob("index/*"), *draft.glob("text/*")]):
         files.sync(path)
         seals[path.relative_to(draft).as_posix()] = files.seal(path)
     for folder in filter(Path.is_dir, draft.iterdir()):
         files.sync(folder)
     manifest = prepared.Manifest(
-        format_version=prepared.FORMAT,
-        size=size,
+        format_version=formats.VERSION,
+        height=size[0],
+        width=size[1],
         channels=channels,
         classes=list(source.classes),
         labelled=text.labelled,
         captioned=text.captioned,
-        text_encoder=ENCODER,
+        text_encoder=asdict(encoder.spec),
         splits=splits,
         files=seals,
     )
@@ -108,27 +112,28 @@ def _build(source: Source, draft: Path, out: Path, options: Options) -> list[str
     _write_sheet(prepared.Prepared(draft))
     return [
         f"Kept {splits['train']['count']:,} training and {splits['test']['count']:,} test images, "
-        f"{size}×{size}, {'grey' if channels == 1 else 'colour'}.",
+        f"{size[1]}×{size[0]}, {'grey' if channels == 1 else 'colour'}.",
         f"Skipped {reasons.total():,}" + (f", listed in {out / SKIPPED}:" if reasons else "."),
         *(f"  {count:,}: {reason}" for reason, count in reasons.most_common()),
         f"Encoded {text.captions - 1:,} distinct captions; "
-        f"{text.cut:,} were cut to CLIP's {MAX_TOKENS} tokens.",
+        f"{text.cut:,} were cut to the encoder's {encoder.spec.length} tokens.",
         f"See what the model will see: {out / SHEET}",
     ]
 
 
 def prepare(name: str, out: Path, options: Options) -> None:
     """`name` is a path, or `mnist`. The same call again finishes an interrupted one."""
-    if options.size is not None and not SMALLEST <= options.size <= LARGEST:
-        raise UserError(f"--size must be from {SMALLEST} to {LARGEST}, not {options.size}.")
+    if options.size is not None and not all(SMALLEST <= n <= LARGEST for n in options.size):
+        raise UserError(f"--size must be from {SMALLEST} to {LARGEST} pixels a side.")
+    encoders.by_name(options.text)
     target = out.resolve()
     draft = target.with_name(f".{target.name}.partial")
-    reading = {k: v for k, v in asdict(options).items() if k not in ("size", "channels")}
+    reading = {k: v for k, v in asdict(options).items() if k not in ("size", "channels", "text")}
     source = open_source(
         MNIST if name == "mnist" else Path(name), ignore=[target, draft], **reading
     )
     chosen = {**asdict(options), "classes": source.classes}
-    job = files.fingerprint([prepared.FORMAT, name == "mnist" or source.signature(), chosen])
+    job = files.fingerprint([formats.VERSION, name == "mnist" or source.signature(), chosen])
 
     def holds_job(folder: Path) -> bool:
         return (folder / JOB).is_file() and (folder / JOB).read_text() == job

@@ -7,16 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict, cast
 
 import imagecodecs
 import numpy as np
+from pydantic import TypeAdapter
 
+from t2i_dist import formats
+from t2i_dist.data.shape import Shape
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files
-from t2i_dist.text.features import WIDTH, Features
+from t2i_dist.text.features import Features
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "test")
 EMPTY_CAPTION = 0  # the number of "", which every set has
@@ -34,7 +36,6 @@ SAMPLE = np.dtype(
 )
 CAPTION = np.dtype([("row", "<i8"), ("rows", "<i4"), ("byte", "<i8"), ("bytes", "<i4")])
 LIST = np.dtype("<i8")
-ROW_BYTES = 2 * WIDTH
 
 LISTS = "index/caption-lists.bin"
 CAPTIONS = "text/index.bin"
@@ -54,12 +55,13 @@ class SplitEntry(TypedDict):
 
 class Manifest(TypedDict):
     format_version: int
-    size: int
+    height: int
+    width: int
     channels: int
     classes: list[str]
     labelled: bool  # every sample has a label
     captioned: bool  # some captions came from the source, and not from labels
-    text_encoder: str
+    text_encoder: dict[str, Any]  # a TextSpec
     splits: dict[str, SplitEntry]
     files: dict[str, files.Seal]
 
@@ -100,14 +102,18 @@ class Prepared:
                 "Make one with `t2i-dist prepare SOURCE --out DIR`."
             )
         try:
-            self.manifest: Manifest = json.loads(path.read_bytes())
-            files.check_format(path, self.manifest["format_version"], FORMAT)
-            self.size, self.channels = self.manifest["size"], self.manifest["channels"]
-            self.classes = tuple(self.manifest["classes"])
+            self._stored = json.loads(path.read_bytes())
+            header = formats.upgrade("set", self._stored, path)
+            self.shape = TypeAdapter(Shape).validate_python(
+                header | {"text": header["text_encoder"]}
+            )
+            self.manifest = cast(Manifest, header)
             names = list(self.manifest["files"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged, or is not from t2i-dist. {CURE}") from None
         self.check(names, read=False)
+        self.classes = self.shape.classes
+        self.row_bytes = 2 * self.shape.text.width  # of the text features
         self.train, self.test = (Split(self, name) for name in SPLITS)
         self.lists = _map(folder / LISTS, LIST)
         self.captions = _map(folder / CAPTIONS, CAPTION)
@@ -121,10 +127,11 @@ class Prepared:
     def fingerprint(self) -> str:
         """The same for the same images and captions, wherever they were prepared.
 
-        CLIP's features are left out: their last bits depend on the processor.
+        It is of the manifest as stored, so that no migration changes it. The text features are
+        left out: their last bits depend on the processor.
         """
         sealed = {name: seal for name, seal in self.manifest["files"].items() if name != FEATURES}
-        return files.fingerprint({**self.manifest, "files": sealed})
+        return files.fingerprint({**self._stored, "files": sealed})
 
     def remember(self) -> None:
         """Note this set's place in the user's cache, so that a model file alone can find it."""
@@ -142,13 +149,25 @@ class Prepared:
         spans = read_spans(self.folder / STRINGS, entries["byte"], entries["bytes"])
         return [span.decode() for span in spans]
 
+    def all_features(self) -> np.ndarray:
+        """Every row of the text features, and then a row of zeros for padding."""
+        count = self.manifest["files"][FEATURES]["bytes"] // self.row_bytes
+        rows = np.zeros((count + 1, self.shape.text.width), np.float16)
+        with (self.folder / FEATURES).open("rb") as file:
+            file.readinto(rows[:-1].data)
+        return rows
+
     def features(self, numbers: np.ndarray) -> list[Features]:
         distinct, places = np.unique(numbers, return_inverse=True)
         entries = self.captions[distinct]
         spans = read_spans(
-            self.folder / FEATURES, entries["row"] * ROW_BYTES, entries["rows"] * ROW_BYTES
+            self.folder / FEATURES,
+            entries["row"] * self.row_bytes,
+            entries["rows"] * self.row_bytes,
         )
-        found = [np.frombuffer(span, np.float16).reshape(-1, WIDTH) for span in spans]
+        found = [
+            np.frombuffer(span, np.float16).reshape(-1, self.shape.text.width) for span in spans
+        ]
         return [found[place] for place in places]
 
 
@@ -173,10 +192,10 @@ class Split:
         return self.data.lists[self.samples["first"][rows]]
 
     def images(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 [rows, size, size, channels]."""
+        """uint8 [rows, H, W, C]."""
         samples = self.samples[rows]
-        size, channels = self.data.size, self.data.channels
-        pixels = np.empty((len(rows), size, size, channels), np.uint8)
+        sides, channels = self.data.shape.sides, self.data.shape.channels
+        pixels = np.empty((len(rows), *sides, channels), np.uint8)
         targets = pixels[..., 0] if channels == 1 else pixels
         for shard in np.unique(samples["shard"]):
             path = self.data.folder / self.shards[shard]

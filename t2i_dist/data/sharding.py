@@ -60,14 +60,14 @@ def held_out(number: int) -> bool:
     return place == (seeds.derive("held out", block) % HELD_OUT_ONE_IN if block else 1)
 
 
-def _encode(record: Record, size: int, channels: int) -> bytes | str:
+def _encode(record: Record, sides: tuple[int, int], channels: int) -> bytes | str:
     """The record's PNG, or the reason to skip it."""
     if record.fault:
         return record.fault
     if any(len(caption) > MAX_CHARACTERS for caption in record.captions):
         return f"a caption is over {MAX_CHARACTERS:,} characters"
     try:
-        return encode_png(conform(record.image, size, channels))
+        return encode_png(conform(record.image, sides, channels))
     except BadImage as error:
         return str(error)
 
@@ -103,14 +103,14 @@ def _write_part(
     return part
 
 
-def write_shards(source: Source, folder: Path, size: int, channels: int) -> None:
+def write_shards(source: Source, folder: Path, sides: tuple[int, int], channels: int) -> None:
     """Carries on after the parts that `folder` already holds."""
     sizes = [(len(part["entries"]), len(part["skipped"])) for part in finished_parts(folder)]
     number, done, skipped = len(sizes), sum(map(sum, sizes)), sum(bad for _, bad in sizes)
-    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // (size**2 * channels))
+    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // (sides[0] * sides[1] * channels))
 
     def encode(group: list[tuple[int, Record]]) -> list[tuple[int, Record, bytes | str]]:
-        return [(place, record, _encode(record, size, channels)) for place, record in group]
+        return [(place, record, _encode(record, sides, channels)) for place, record in group]
 
     def encoded() -> Iterator[tuple[int, Record, bytes | str]]:
         records = islice(enumerate(source.records()), done, None)

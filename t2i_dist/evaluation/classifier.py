@@ -20,9 +20,11 @@ FEWEST_STEPS = 60
 
 def shrink(images: Tensor) -> Tensor:
     """uint8 [B, H, W, C] images, no larger than the classifier sees them."""
-    if images.shape[1] <= SIDE:
+    height, width = images.shape[1:3]
+    if max(height, width) <= SIDE:
         return images
-    small = F.interpolate(images.permute(0, 3, 1, 2).float(), SIDE, mode="area")
+    sides = [max(1, side * SIDE // max(height, width)) for side in (height, width)]
+    small = F.interpolate(images.permute(0, 3, 1, 2).float(), sides, mode="area")
     return small.round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
@@ -47,9 +49,12 @@ class Classifier(nn.Module):
 
 def _jitter(images: Tensor, generator: torch.Generator) -> Tensor:
     """Shift each image by up to two pixels, repeating its edge."""
-    count, side = images.shape[:2]
+    count, *sides = images.shape[:3]
     shifts = torch.randint(-2, 3, (2, count, 1), generator=generator)
-    rows, columns = (torch.arange(side) + shifts).clamp(0, side - 1)
+    rows, columns = (
+        (torch.arange(side) + shift).clamp(0, side - 1)
+        for side, shift in zip(sides, shifts, strict=True)
+    )
     return images[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 

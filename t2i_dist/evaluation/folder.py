@@ -20,8 +20,6 @@ from t2i_dist.data.readers import Uncaptioned, open_source
 from t2i_dist.data.readers.files import Listing
 from t2i_dist.errors import UserError
 from t2i_dist.runtime.world import World
-from t2i_dist.text.features import Features
-from t2i_dist.text.prompts import Prompts
 
 LARGEST_SIDE = 512
 
@@ -82,7 +80,8 @@ class Folder:
     def __init__(self, path: Path, data: Prepared | None, count: int | None, world: World) -> None:
         with world.together():
             items = _items(path)
-            self.shape = (data.size, data.channels) if data else (max(map(_side, items)), 3)
+            self.sides = data.shape.sides if data else (max(map(_side, items)),) * 2
+            self.channels = data.shape.channels if data else 3
             own = [
                 hashlib.sha256(self._read(items[row]).tobytes() + items[row].caption.encode())
                 for row in world.share(len(items))
@@ -99,14 +98,13 @@ class Folder:
         texts = [item.label or item.caption for item in self.items]
         labels = {text: label_of(text, data.classes if data else ()) for text in set(texts)}
         self.labels = np.array([labels[text] for text in texts])
-        self.prompts = Prompts(world.device, {})
 
     def _read(self, item: Item) -> np.ndarray:
         with _reading(item):
-            return conform(item.image, *self.shape)
+            return conform(item.image, self.sides, self.channels)
 
     def pixels(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(np.stack([self._read(self.items[row]) for row in rows]))
 
-    def captions(self, rows: np.ndarray) -> list[Features]:
-        return self.prompts.features([self.items[row].caption for row in rows])
+    def captions(self, rows: np.ndarray) -> list[str]:
+        return [self.items[row].caption for row in rows]

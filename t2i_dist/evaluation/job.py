@@ -14,13 +14,12 @@ from t2i_dist.evaluation.evaluator import Options, Score
 from t2i_dist.evaluation.folder import Folder
 from t2i_dist.evaluation.subjects import Generated, Subject
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import model_file
-from t2i_dist.runs.model_file import Card
+from t2i_dist.runs import layout, model_file
+from t2i_dist.runs.model_file import Metadata
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 
 DEFAULT_COUNT = 2000
-KEPT = ".scores.json"  # a name that no --json will have
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,20 @@ class Request:
 
     @property
     def is_run(self) -> bool:
-        marks = (
-            self.target / model_file.NAME,
-            self.target / "checkpoints",
-            self.target / "tensorboard",
-        )
+        marks = (self.target / n for n in (layout.MODEL, layout.CHECKPOINTS, layout.TENSORBOARD))
         return self.target.suffix == ".safetensors" or any(map(Path.exists, marks))
 
 
-def training_set(run: Path, card: Card) -> Prepared:
+def training_set(run: Path, metadata: Metadata) -> Prepared:
     """Where the run's folder says, or where this user last trained on it."""
-    places = [model_file.locate(run).resolve().parent / card.data_dir, *last_seen(card.data)]
+    places = [
+        model_file.locate(run).resolve().parent / metadata.data_dir,
+        *last_seen(metadata.data),
+    ]
     for folder in places:
-        if (folder / MANIFEST).is_file() and (data := Prepared(folder)).fingerprint == card.data:
+        if (folder / MANIFEST).is_file() and (
+            data := Prepared(folder)
+        ).fingerprint == metadata.data:
             return data
     raise UserError("The set that the model was trained on has moved. Name it with --data.")
 
@@ -60,7 +60,7 @@ def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | No
             pipeline = Pipeline(
                 model_file.read(request.target), world.device, request.options.precision
             )
-            data = data or training_set(request.target, pipeline.card)
+            data = data or training_set(request.target, pipeline.metadata)
             sampling = pipeline.sampling(request.sampling)
             return Generated(
                 pipeline, data, request.count or DEFAULT_COUNT, sampling, request.seed
@@ -74,9 +74,9 @@ def _identity(run: Path, data: Prepared) -> str:
 
 def kept_scores(run: Path, data: Prepared) -> dict[int, dict[str, Score]]:
     """The newest scores that this very model got, by the number of sampling steps."""
-    if not (run / KEPT).is_file():
+    if not (run / layout.SCORES).is_file():
         return {}
-    kept = json.loads((run / KEPT).read_bytes())
+    kept = json.loads((run / layout.SCORES).read_bytes())
     if kept["of"] != _identity(run, data):
         return {}
     return {int(steps): scores for steps, scores in kept["by_steps"].items()}
@@ -97,7 +97,7 @@ def score(request: Request, world: World) -> dict[str, Score]:
         kept = kept_scores(request.target, data)
         kept.setdefault(subject.sampling.steps, {}).update(scores)
         with suppress(OSError):  # someone else's run
-            files.write_json(request.target / KEPT, {"of": identity, "by_steps": kept})
+            files.write_json(request.target / layout.SCORES, {"of": identity, "by_steps": kept})
     return scores
 
 

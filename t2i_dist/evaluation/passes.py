@@ -1,5 +1,6 @@
 """One pass over a set of images, shared among the ranks, for all the networks that need it."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
@@ -18,6 +19,7 @@ from t2i_dist.evaluation.subjects import Real, Subject, draw_rows
 from t2i_dist.runtime import files, hardware, progress
 from t2i_dist.runtime.chunks import chunks
 from t2i_dist.runtime.world import World
+from t2i_dist.text.clip import Clip
 
 LARGE_NETWORK_BATCH = {"cpu": 4, "cuda": 128}
 NOVELTY_PIXELS_AT_ONCE = 2**23
@@ -76,11 +78,16 @@ def inception_probe(choice: str, world: World, bf16: bool) -> Probe:
 
 
 def clip_probe(world: World, bf16: bool) -> Probe:
-    """100 times the cosine between an image and its caption, and no less than 0."""
+    """100 times the cosine between an image and its caption, and no less than 0.
+
+    Both sides are CLIP's own, whichever text encoder the model is conditioned on.
+    """
+    clip = cache(lambda: Clip(world.device))
     embed = _large(lambda: networks.ClipImages(world.device), world, bf16)
 
     def run(subject: Subject, rows: np.ndarray, pixels: Tensor) -> Tensor:
-        pooled = torch.from_numpy(np.stack([caption[0] for caption in subject.captions(rows)]))
+        tokens = [clip().tokenize(caption)[0] for caption in subject.captions(rows)]
+        pooled = torch.from_numpy(np.stack([caption[0] for caption in clip().features(tokens)]))
         return 100 * F.cosine_similarity(embed(pixels).cpu(), pooled.float()).clamp(min=0)[:, None]
 
     return Probe(f"{networks.CLIP_NAME} {bf16=}", run)
@@ -104,7 +111,7 @@ def trained_classifier(data: Prepared, world: World) -> classifier.Classifier:
         _store(path, state)
         return state
 
-    model = classifier.Classifier(data.channels, len(data.classes))
+    model = classifier.Classifier(data.shape.channels, len(data.classes))
     model.load_state_dict(world.first(obtain))
     return model.eval().requires_grad_(False).to(world.device)
 
@@ -149,7 +156,7 @@ def _pass(
 def _novelty(pixels: Tensor, data: Prepared, world: World) -> Tensor:
     """[rows, 1]: each image's distance to the nearest training image."""
     least = torch.full((len(pixels),), torch.inf, device=world.device)
-    size = max(1, NOVELTY_PIXELS_AT_ONCE // (data.size**2 * data.channels))
+    size = max(1, NOVELTY_PIXELS_AT_ONCE // math.prod(data.shape.image))
     with world.together():
         for rows in chunks(range(len(data.train) if len(pixels) else 0), size):
             train = hardware.upload(data.train.images(rows), world.device)

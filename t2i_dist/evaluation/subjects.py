@@ -12,7 +12,6 @@ from t2i_dist.data import order
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.errors import UserError
 from t2i_dist.inference.pipeline import Pipeline, image_seeds
-from t2i_dist.text.features import Features
 
 LOOKED_AT = 200_000  # samples, when classes are evened out
 
@@ -26,7 +25,7 @@ class Subject(Protocol):
     def pixels(self, rows: np.ndarray) -> Tensor:
         """uint8 [rows, H, W, C]."""
 
-    def captions(self, rows: np.ndarray) -> list[Features]: ...
+    def captions(self, rows: np.ndarray) -> list[str]: ...
 
 
 def draw_rows(split: Split, count: int, draw: int, like_test: bool = False) -> np.ndarray:
@@ -67,8 +66,8 @@ class Real:
     def pixels(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(self.split.images(self.rows[rows]))
 
-    def captions(self, rows: np.ndarray) -> list[Features]:
-        return self.split.data.features(self.split.first_captions(self.rows[rows]))
+    def captions(self, rows: np.ndarray) -> list[str]:
+        return self.split.data.strings(self.split.first_captions(self.rows[rows]))
 
 
 class Generated:
@@ -79,12 +78,13 @@ class Generated:
     def __init__(
         self, pipeline: Pipeline, data: Prepared, count: int, sampling: Sampling, seed: int = 0
     ) -> None:
-        shape = pipeline.card.blueprint.shape
-        if (shape.size, shape.channels) != (data.size, data.channels):
+        shape = pipeline.metadata.spec.shape
+        if shape.image != data.shape.image:
             raise UserError(
-                f"The model makes {shape.size}-pixel images with {shape.channels} channel(s), and "
-                f"{data.folder} has {data.size} and {data.channels}. Name its own set with --data."
+                f"The model's images are {shape}, and those of {data.folder} are {data.shape}. "
+                "Name its own set with --data."
             )
+        shape.text.require(data.shape.text, "The model", str(data.folder))
         rows = asked_rows(data, count)
         self.pipeline, self.data, self.sampling = pipeline, data, sampling
         self.count, self.batch_size = count, pipeline.batch_size
@@ -95,7 +95,8 @@ class Generated:
 
     def pixels(self, rows: np.ndarray) -> Tensor:
         numbers = [self.seeds[row] for row in rows]
-        return self.pipeline.draw(self.captions(rows), numbers, self.sampling, self.empty)
+        features = self.data.features(self.numbers[rows])
+        return self.pipeline.draw(features, numbers, self.sampling, self.empty)
 
-    def captions(self, rows: np.ndarray) -> list[Features]:
-        return self.data.features(self.numbers[rows])
+    def captions(self, rows: np.ndarray) -> list[str]:
+        return self.data.strings(self.numbers[rows])

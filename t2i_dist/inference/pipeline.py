@@ -12,7 +12,7 @@ from torch import Tensor
 
 from t2i_dist import seeds
 from t2i_dist.config import Sampling, validate
-from t2i_dist.data.loader import to_pixels
+from t2i_dist.data.batch import to_pixels
 from t2i_dist.errors import UserError
 from t2i_dist.runs import model_file
 from t2i_dist.runs.model_file import ModelFile
@@ -35,11 +35,11 @@ def image_seeds(prompts: Sequence[str], seed: int) -> list[int]:
 
 class Pipeline:
     def __init__(self, model: ModelFile, device: torch.device, precision: str = "auto") -> None:
-        self.card, self.device = model.card, device
+        self.metadata, self.device = model.metadata, device
         self.bf16 = hardware.uses_bf16(precision, device)
         self.method = model.method().to(device)
-        self.prompts = prompt_cache.Prompts(device, model.prompts)
-        self.batch_size = hardware.inference_batch(device, self.card.blueprint.shape.size)
+        self.prompts = prompt_cache.Prompts(self.metadata.spec.shape.text, device, model.prompts)
+        self.batch_size = hardware.inference_batch(device, self.metadata.spec.shape.pixels)
         hardware.expect_large_tensors()
 
     @classmethod
@@ -66,12 +66,14 @@ class Pipeline:
 
     def sampling(self, settings: Mapping[str, float | None], negative: str = "") -> Sampling:
         """The model's defaults with these changes. One that would be ignored is an error."""
-        defaults = self.card.blueprint.sample.model_dump()
+        defaults = self.metadata.spec.sample.model_dump()
         asked = {**settings, "negative": negative or None}
         changes = {k: v for k, v in asked.items() if v is not None and v != defaults.get(k)}
         if unknown := [name for name in changes if name not in self.method.sampler_options]:
-            method = self.card.blueprint.method
-            raise UserError(f"A model of the method {method} has no use for `{unknown[0]}`.")
+            takes = ", ".join(self.method.sampler_options) or "no sampler setting"
+            raise UserError(
+                f"A {self.metadata.recipe} model has no setting `{unknown[0]}`. It takes {takes}."
+            )
         changes.pop("negative", None)
         sampling = validate(Sampling, defaults | changes)
         if negative and sampling.guidance == 1:
@@ -105,6 +107,6 @@ class Pipeline:
     ) -> Tensor:
         """One batch, with a seed for each image, as uint8 [B, H, W, C] on the device."""
         text, against = (Text.pad(rows).to(self.device) for rows in (captions, [negative]))
-        noise = seeds.Noise.for_images(numbers, self.device)
+        noise = seeds.ImageNoise(numbers, self.device)
         with hardware.autocast(self.device, self.bf16):
             return to_pixels(self.method.sample(text, against, noise, sampling))

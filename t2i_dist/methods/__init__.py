@@ -1,4 +1,4 @@
-"""One file for each way of learning: its networks, its losses and its sampler."""
+"""One file for each way of learning: its networks and its losses. samplers.py has the solvers."""
 
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.methods.base import Method

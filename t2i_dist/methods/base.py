@@ -1,27 +1,21 @@
 """What the loop and the pipeline know of a way of learning."""
 
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling, Section
-from t2i_dist.data.loader import Batch
+from t2i_dist.config import Sampling, Section, validate
+from t2i_dist.data.batch import Batch
+from t2i_dist.data.shape import Shape
 from t2i_dist.models.text_reader import Standardise
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
-Losses = dict[str, Tensor]
+__all__ = ["Losses", "Method", "Phase", "Shape"]
+
+type Losses = dict[str, Tensor]
 """Named terms, each a mean over the batch and already weighted. Their sum is minimised."""
-
-
-class Shape(NamedTuple):
-    """What a method takes from the data."""
-
-    size: int
-    channels: int
-    classes: tuple[str, ...] = ()
-    captioned: bool = True  # captions say more than the labels do
 
 
 class Phase(NamedTuple):
@@ -38,12 +32,18 @@ class Method(nn.Module):
 
     Settings: ClassVar[type[Section]]
     teachers: ClassVar[tuple[str, ...]] = ()  # the methods that it can build on
+    shares_teachers_data: ClassVar[bool] = True  # or else the teacher may be from any set
     training_only: ClassVar[tuple[str, ...]] = ()  # parts that the model file leaves out
     generates: ClassVar[bool] = True
     sampler_options: ClassVar[tuple[str, ...]] = ("steps", "guidance", "negative")
 
     phases: list[Phase]
     encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
+
+    @classmethod
+    def parse_settings(cls, values: Mapping[str, Any]) -> Section:
+        """The recipe's `model.*`, checked, with its defaults filled in."""
+        return validate(cls.Settings, values, "model.")
 
     def calibrate(self, batch: Batch) -> None:
         """Set buffers and starting weights from a large batch, before the first step."""

@@ -15,11 +15,11 @@ from pydantic import Field
 from torch import Tensor
 
 from t2i_dist.config import Sampling, Weight
-from t2i_dist.data.loader import Batch
+from t2i_dist.data.batch import Batch
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.methods.flow import Flow, add_noise, denoising_loss, per_image, read_negative
-from t2i_dist.methods.gan import DiscriminatorSettings, Judge
-from t2i_dist.models.text_reader import Reading
+from t2i_dist.methods.flow import Flow, add_noise, denoising_loss, per_image
+from t2i_dist.methods.gan import Adversary, DiscriminatorSettings
+from t2i_dist.models.text_reader import Conditioning
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
@@ -39,82 +39,86 @@ class DistillSettings(DiscriminatorSettings):
 class Distill(Method):
     Settings = DistillSettings
     teachers = ("flow",)
-    training_only = ("teacher.unet.network", "critic", "discriminator")
+    training_only = ("teacher.denoiser.network", "critic", "discriminator")
     sampler_options = ()
 
     def __init__(self, settings: DistillSettings, shape: Shape, teacher: Flow) -> None:
         super().__init__()
         self.settings, self.shape, self.teacher = settings, shape, teacher
         # All share the teacher's frozen reader, so the student understands the same sentences.
-        self.student = copy.deepcopy(teacher.unet.network)
+        self.student = copy.deepcopy(teacher.backbone)
         self.student.register_buffer("sharpness", torch.ones(()))
-        self.critic = copy.deepcopy(teacher.unet.network)
+        self.critic = copy.deepcopy(teacher.backbone)
         self.phases = [
             Phase("student", self.student_loss),
             Phase("critic", self.critic_loss, rate=settings.critic_rate),
         ]
         if settings.adversarial_weight:
-            self.discriminator = Judge(settings, teacher.settings.text_width, shape)
+            self.discriminator = Adversary(settings, teacher.settings.text_width, shape)
             rate = settings.discriminator_rate
             self.phases.append(Phase("discriminator", self.discriminator_loss, rate=rate))
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        taught = self.teacher.unet.network.state_dict()
+        taught = self.teacher.backbone.state_dict()
         extreme = (batch.images.abs() >= 1).double().mean()
         sharpness = SOFTEST + (SHARPEST - SOFTEST) * extreme
         self.student.load_state_dict({**taught, "sharpness": sharpness})
         self.critic.load_state_dict(taught)
 
-    def _draw(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:
-        return (self.student(noisy, time, reading) * self.student.get_buffer("sharpness")).tanh()
+    def _draw(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
+        return (
+            self.student(noisy, time, conditioning) * self.student.get_buffer("sharpness")
+        ).tanh()
 
-    def _inputs(self, reading: Reading, noise: Noise) -> tuple[Tensor, Tensor]:
+    def _inputs(self, conditioning: Conditioning, noise: Noise) -> tuple[Tensor, Tensor]:
         """What each of the student's steps is given: images [steps, B, C, H, W], and times."""
         count, first = self.settings.student_steps, self.settings.first_time
-        inputs = [first * noise.image(self.shape.channels, self.shape.size)]
-        inputs[0] = inputs[0] + (1 - first) * self.student.get_buffer("mean")
+        inputs = [first * noise.image(*self.shape.image)]
+        inputs[0] = inputs[0] + (1 - first) * self.student.mean
         times = [
             inputs[0].new_full((len(inputs[0]),), first * (1 - n / count)) for n in range(count)
         ]
         for time, following in pairwise(times):
             with torch.no_grad():
-                clean = self._draw(inputs[-1], time, reading)
+                clean = self._draw(inputs[-1], time, conditioning)
             inputs.append(add_noise(clean, following, noise))
         return torch.stack(inputs), torch.stack(times)
 
     def student_loss(self, batch: Batch) -> Losses:
-        settings, teacher, noise = self.settings, self.teacher.unet, batch.noise
-        reading = teacher.reader(batch.text)
-        inputs, times = self._inputs(reading, noise)
+        settings, teacher, noise = self.settings, self.teacher, batch.noise
+        conditioning = teacher.condition(batch.text)
+        inputs, times = self._inputs(conditioning, noise)
         step = (noise.uniform() * settings.student_steps).long()
         rows = torch.arange(len(step), device=step.device)
-        fakes = self._draw(inputs[step, rows], times[step, rows], reading)
-        batch.kept.update(fakes=fakes.detach(), reading=reading)
+        fakes = self._draw(inputs[step, rows], times[step, rows], conditioning)
+        batch.kept.update(fakes=fakes.detach(), conditioning=conditioning)
         with torch.no_grad():
             time = self.teacher.times(noise)
             noisy = add_noise(fakes, time, noise)
-            real = teacher(noisy, time, reading)
+            real = teacher.backbone(noisy, time, conditioning)
             if settings.teacher_guidance != 1:
-                against = read_negative(teacher.reader, batch.empty, len(fakes))
-                real = teacher(noisy, time, against).lerp(real, settings.teacher_guidance)
+                against = teacher.condition(batch.empty).expand(len(fakes))
+                real = teacher.backbone(noisy, time, against).lerp(real, settings.teacher_guidance)
             scale = per_image((fakes - real).abs().mean((1, 2, 3))).clamp(min=1e-3)
-            target = fakes - (self.critic(noisy, time, reading) - real) / scale
+            target = fakes - (self.critic(noisy, time, conditioning) - real) / scale
         losses = {"distribution": (fakes - target).square().mean() / 2}
         if settings.adversarial_weight:
-            fooled = self.discriminator.generator_loss(fakes, reading.summary, batch)
+            fooled = self.discriminator.generator_loss(fakes, conditioning.summary, batch)
             losses |= {name: settings.adversarial_weight * term for name, term in fooled.items()}
         return losses
 
     def critic_loss(self, batch: Batch) -> Losses:
-        fakes, reading = batch.kept["fakes"], batch.kept["reading"]
+        fakes, conditioning = batch.kept["fakes"], batch.kept["conditioning"]
         time = self.teacher.times(batch.noise)
-        return {"critic": denoising_loss(self.critic, fakes, time, reading, batch.noise)}
+        return {"critic": denoising_loss(self.critic, fakes, time, conditioning, batch.noise)}
 
     def discriminator_loss(self, batch: Batch) -> Losses:
-        return self.discriminator.loss(batch.kept["fakes"], batch.kept["reading"].summary, batch)
+        return self.discriminator.loss(
+            batch.kept["fakes"], batch.kept["conditioning"].summary, batch
+        )
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        reading = self.teacher.unet.reader(text)
-        inputs, times = self._inputs(reading, noise)
-        return self._draw(inputs[-1], times[-1], reading)
+        conditioning = self.teacher.condition(text)
+        inputs, times = self._inputs(conditioning, noise)
+        return self._draw(inputs[-1], times[-1], conditioning)

@@ -1,32 +1,43 @@
 """Flow matching: straight paths x(t) = (1 - t) · image + t · noise, from t = 0 to 1.
 
-The U-Net predicts the clean image, and the velocity (x - image) / t follows from it. A thin
+The backbone predicts the clean image, and the velocity (x - image) / t follows from it. A thin
 network need not then carry the noise through its layers (Li and He, "Back to Basics").
 """
 
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Annotated
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, cast
 
-from pydantic import Field
+from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling
-from t2i_dist.data.loader import Batch
+from t2i_dist.config import Sampling, Section, suggest, validate
+from t2i_dist.data.batch import Batch
+from t2i_dist.errors import UserError
+from t2i_dist.methods import samplers
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.models.text_reader import Conditioned, Reading, TextReader
-from t2i_dist.models.unet import UNet, UNetSettings
+from t2i_dist.methods.samplers import Denoiser
+from t2i_dist.models.backbone import Backbone, BackboneSettings
+from t2i_dist.models.backbones import BACKBONES
+from t2i_dist.models.text_reader import Conditioned, Conditioning, TextReader
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
 SMALLEST_DIVISOR = 0.05  # bounds the weight of nearly clean images in the loss
-Denoiser = Callable[[Tensor, float], Tensor]
 
 
-class FlowSettings(UNetSettings):
+class FlowSettings(BackboneSettings):
+    """The chosen backbone adds its own settings to these."""
+
+    backbone: str = "unet"
     # Training times are sigmoid(time_mean + time_std · normal); a higher mean is more noise.
     time_mean: float = 0.6
     time_std: Annotated[float, Field(gt=0)] = 0.9
+
+
+@cache
+def _settings_with(own: type[Section]) -> type[Section]:
+    return create_model("Settings", __base__=(own, FlowSettings))
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -34,90 +45,71 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def add_noise(images: Tensor, time: Tensor, noise: Noise) -> Tensor:
-    return images.lerp(noise.image(*images.shape[1:3]), per_image(time))
+    return images.lerp(noise.image(*images.shape[1:]), per_image(time))
 
 
 def denoising_loss(
-    unet: nn.Module, images: Tensor, time: Tensor, reading: Reading, noise: Noise
+    network: nn.Module, images: Tensor, time: Tensor, conditioning: Conditioning, noise: Noise
 ) -> Tensor:
     """The mean squared error of the velocity."""
-    error = unet(add_noise(images, time, noise), time, reading) - images
+    error = network(add_noise(images, time, noise), time, conditioning) - images
     return (error / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
-
-
-def read_negative(reader: nn.Module, negative: Text, count: int) -> Reading:
-    """One caption's reading, for `count` images."""
-    summary, context, mask, _ = reader(negative)
-    return Reading(
-        summary.expand(count, -1), context.expand(count, -1, -1), mask.expand(count, -1), None
-    )
-
-
-def integrate(denoise: Denoiser, x: Tensor, steps: int) -> Tensor:
-    """From noise to an image by two-step Adams-Bashforth: second order, for one call a step."""
-    previous = None
-    for time, following in pairwise(1 - step / steps for step in range(steps + 1)):
-        velocity = (x - denoise(x, time)) / time
-        slope = velocity if previous is None else previous.lerp(velocity, 1.5)
-        x, previous = x + (following - time) * slope, velocity
-    return x
 
 
 class Flow(Method):
     Settings = FlowSettings
     bound = 1.0  # of clean values
 
+    @classmethod
+    def parse_settings(cls, values: Mapping[str, Any]) -> Section:
+        name = str(values.get("backbone", FlowSettings().backbone))
+        if name not in BACKBONES:
+            raise UserError(f"There is no backbone {name}. {suggest(name, list(BACKBONES))}")
+        return validate(_settings_with(BACKBONES[name].Settings), values, "model.")
+
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
-        reader = TextReader(settings.text_width, len(shape.classes), shape.captioned, gain=0.1)
-        self.unet = Conditioned(reader, UNet(shape.size, shape.channels, settings))
-        self.phases = [Phase("unet", self.loss)]
+        reader = TextReader(settings.text_width, shape, gain=0.1)
+        self.denoiser = Conditioned(reader, BACKBONES[settings.backbone](settings, shape))
+        self.phases = [Phase("denoiser", self.loss)]
+
+    @property
+    def backbone(self) -> Backbone:
+        return cast(Backbone, self.denoiser.network)
+
+    def condition(self, text: Text) -> Conditioning:
+        return self.denoiser.reader(text)
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        self.unet.get_buffer("network.mean").copy_(
-            batch.images.double().mean((0, 2, 3))[:, None, None]
-        )
+        self.backbone.mean.copy_(batch.images.double().mean((0, 2, 3))[:, None, None])
 
     def times(self, noise: Noise) -> Tensor:
         return (self.settings.time_mean + self.settings.time_std * noise.normal()).sigmoid()
 
     def loss(self, batch: Batch) -> Losses:
-        reading = self.unet.reader(batch.text)
-        flow = denoising_loss(
-            self.unet, batch.images, self.times(batch.noise), reading, batch.noise
-        )
-        return {"flow": flow, **reading.label_loss(batch.labels)}
+        conditioning, time = self.condition(batch.text), self.times(batch.noise)
+        flow = denoising_loss(self.denoiser, batch.images, time, conditioning, batch.noise)
+        return {"flow": flow, **conditioning.label_loss(batch.labels)}
 
     def held_out_loss(self, batch: Batch) -> Tensor:
         return self.loss(batch)["flow"]
 
-    def denoiser(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
-        """With classifier-free guidance, in `guided_times` only (Kynkäänniemi et al., 2024).
+    def guided(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
+        """The model as a sampler calls it, with classifier-free guidance."""
 
-        At higher noise it would cost variety, and at lower noise it changes nothing but the cost.
-        """
-        first, last = sampling.guided_times
-        reading = self.unet.reader(text)
-        against = read_negative(self.unet.reader, negative, len(text.mask))
+        def given(conditioning: Conditioning) -> Denoiser:
+            return lambda x, time: self.denoiser(x, x.new_full((len(x),), time), conditioning)
 
-        def denoise(x: Tensor, time: float) -> Tensor:
-            times = x.new_full((len(x),), time)
-            clean = self.unet(x, times, reading)
-            # A step gets the share of guidance that its stretch of time has in the interval.
-            half = 0.5 / sampling.steps
-            share = (min(last, time + half) - max(first, time - half)) / (2 * half)
-            if sampling.guidance != 1 and share > 0:
-                clean = clean.lerp(self.unet(x, times, against), (1 - sampling.guidance) * share)
-            return clean.clamp(-self.bound, self.bound)
-
-        return denoise
+        against = self.condition(negative).expand(len(text.mask))
+        denoise = samplers.classifier_free(given(self.condition(text)), given(against), sampling)
+        return lambda x, time: denoise(x, time).clamp(-self.bound, self.bound)
 
     def solve(self, denoise: Denoiser, noise: Noise, sampling: Sampling) -> Tensor:
         """A `temperature` a little above 1 gives back the variety that guidance takes."""
-        start = sampling.temperature * noise.image(self.shape.channels, self.shape.size)
-        return integrate(denoise, start, sampling.steps)
+        start = sampling.temperature * noise.image(*self.shape.image)
+        return samplers.adams_bashforth(denoise, start, sampling.steps)
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        return self.solve(self.denoiser(text, negative, sampling), noise, sampling)
+        return self.solve(self.guided(text, negative, sampling), noise, sampling)

@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from t2i_dist.config import Sampling, Section, Weight, Width
-from t2i_dist.data.loader import Batch
+from t2i_dist.data.batch import Batch
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.models.dcgan import Discriminator, Generator, Judgement
+from t2i_dist.models.dcgan import Discriminator, Generator, Logits
 from t2i_dist.models.layers import Conv, Linear
 from t2i_dist.models.text_reader import Conditioned, PooledReader, TextReader
 from t2i_dist.seeds import Noise
@@ -41,7 +41,7 @@ class GanSettings(DiscriminatorSettings):
     initial_std: Weight = 0.0  # of all weights; 0 scales each layer's by its inputs
 
 
-class Judge(nn.Module):
+class Adversary(nn.Module):
     """The discriminator with both sides' losses.
 
     It is given the generator's `summary` of the captions, if any. Where they hold more than a
@@ -53,10 +53,10 @@ class Judge(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.reader = PooledReader(text_width) if reads or shape.captioned else None
+        self.reader = PooledReader(text_width, shape.text) if reads or shape.captioned else None
         self.network = Discriminator(
             text_width,
-            shape.size,
+            shape.sides,
             shape.channels,
             settings.discriminator_width,
             lean=settings.lean,
@@ -66,12 +66,12 @@ class Judge(nn.Module):
             group=settings.group,
         )
 
-    def forward(self, images: Tensor, summary: Tensor | None, batch: Batch) -> Judgement:
+    def forward(self, images: Tensor, summary: Tensor | None, batch: Batch) -> Logits:
         if deviation := self.settings.instance_noise:
             # Real and fake then overlap, so the discriminator's gradient stays of use.
-            images = images.add(batch.noise.image(*images.shape[1:3]), alpha=deviation)
+            images = images.add(batch.noise.image(*images.shape[1:]), alpha=deviation)
         conditions = [] if summary is None else [summary]
-        conditions += [self.reader(batch.text).summary] if self.reader else []
+        conditions += [] if self.reader is None else [self.reader(batch.text).summary]
         return self.network(images, sum(conditions))
 
     def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
@@ -83,7 +83,7 @@ class Judge(nn.Module):
 
     def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
         fake = self(fakes, summary, batch)
-        losses = {"generator": F.softplus(-fake.logits).mean()}
+        losses = {"generator": F.softplus(-fake.realness).mean()}
         if weight := self.settings.feature_weight:
             means = (j.features.float().mean(0) for j in (fake, self(batch.images, summary, batch)))
             losses["features"] = weight * F.mse_loss(*means)
@@ -98,18 +98,16 @@ class Gan(Method):
         super().__init__()
         self.settings, width, pooled = settings, settings.text_width, settings.text == "pooled"
         self.generator = Conditioned(
-            PooledReader(width)
-            if pooled
-            else TextReader(width, len(shape.classes), shape.captioned),
+            PooledReader(width, shape.text) if pooled else TextReader(width, shape),
             Generator(
                 settings.noise_width + width,
-                shape.size,
+                shape.sides,
                 shape.channels,
                 settings.width,
                 settings.lean,
             ),
         )
-        self.discriminator = Judge(settings, width, shape, reads=pooled)
+        self.discriminator = Adversary(settings, width, shape, reads=pooled)
         for layer in self.modules():
             if settings.initial_std and isinstance(layer, Conv | Linear):
                 nn.init.normal_(layer.weight, std=settings.initial_std)
@@ -124,14 +122,14 @@ class Gan(Method):
         return self.generator(torch.cat(code, 1))
 
     def generator_loss(self, batch: Batch) -> Losses:
-        reading = self.generator.reader(batch.text)
-        fakes = self.generate(reading.summary, batch.noise)
-        summary = reading.summary.detach() if self.settings.text == "tokens" else None
+        conditioning = self.generator.reader(batch.text)
+        fakes = self.generate(conditioning.summary, batch.noise)
+        summary = conditioning.summary.detach() if self.settings.text == "tokens" else None
         batch.kept.update(fakes=fakes.detach(), summary=summary)
         losses = self.discriminator.generator_loss(fakes, summary, batch)
         if self.settings.pixel_weight:
             losses["pixels"] = self.settings.pixel_weight * F.l1_loss(fakes, batch.images)
-        return losses | reading.label_loss(batch.labels)
+        return losses | conditioning.label_loss(batch.labels)
 
     def discriminator_loss(self, batch: Batch) -> Losses:
         return self.discriminator.loss(batch.kept["fakes"], batch.kept["summary"], batch)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from t2i_dist.config import Count, Sampling, Section, Width
-from t2i_dist.data.loader import Batch, to_pixels, to_signed
+from t2i_dist.data.batch import Batch, to_pixels, to_signed
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.methods.flow import Flow, add_noise, per_image
-from t2i_dist.models.dcgan import Discriminator, Judgement
+from t2i_dist.models.dcgan import Discriminator, Logits
 from t2i_dist.runtime import hardware
-from t2i_dist.seeds import Noise
+from t2i_dist.seeds import ImageNoise, Noise
 from t2i_dist.text.features import Text
 
 LAST_TIME = 0.85  # at higher noise real and generated images look alike, and nothing is corrected
@@ -35,7 +35,7 @@ class Pool(nn.Module):
 
     def __init__(self, count: int, shape: Shape, text_width: int) -> None:
         super().__init__()
-        pixels = torch.zeros(count, shape.size, shape.size, shape.channels, dtype=torch.uint8)
+        pixels = torch.zeros(count, *shape.sides, shape.channels, dtype=torch.uint8)
         self.register_buffer("pixels", pixels)
         self.register_buffer("summaries", torch.zeros(count, text_width))
 
@@ -45,10 +45,14 @@ class TimedDiscriminator(nn.Module):
         super().__init__()
         self.pool = Pool(settings.pool, shape, text_width)
         self.network = Discriminator(
-            text_width, shape.size, shape.channels + 1, settings.width, hidden=settings.hidden_width
+            text_width,
+            shape.sides,
+            shape.channels + 1,
+            settings.width,
+            hidden=settings.hidden_width,
         )
 
-    def forward(self, noisy: Tensor, time: Tensor, summary: Tensor) -> Judgement:
+    def forward(self, noisy: Tensor, time: Tensor, summary: Tensor) -> Logits:
         """The time comes in as one more channel."""
         plane = per_image(2 * time - 1).expand_as(noisy[:, :1])
         return self.network(torch.cat([noisy, plane], 1), summary)
@@ -69,18 +73,18 @@ class Guide(Method):
     def calibrate(self, batch: Batch) -> None:
         """Fill the pool from the teacher, unguided, since that is the score to be corrected."""
         pool, device = self.discriminator.pool, batch.images.device
-        at_once = hardware.inference_batch(device, self.shape.size)
+        at_once = hardware.inference_batch(device, self.shape.pixels)
         for rows in torch.arange(len(pool.pixels)).split(at_once):
             text = batch.text.take(rows.to(device) % len(batch.images))
-            noise = Noise.for_images(rows.tolist(), device)
+            noise = ImageNoise(rows.tolist(), device)
             pool.pixels[rows] = to_pixels(self.teacher.sample(text, batch.empty, noise, UNGUIDED))
-            pool.summaries[rows] = self.teacher.unet.reader(text).summary
+            pool.summaries[rows] = self.teacher.condition(text).summary
 
     def loss(self, batch: Batch) -> Losses:
         pool, noise = self.discriminator.pool, batch.noise
         rows = (noise.uniform() * len(pool.pixels)).long()
         time = LAST_TIME * noise.uniform()
-        summary = self.teacher.unet.reader(batch.text).summary
+        summary = self.teacher.condition(batch.text).summary
         real = self.discriminator(add_noise(batch.images, time, noise), time, summary)
         made = add_noise(to_signed(pool.pixels[rows]), time, noise)
         fake = self.discriminator(made, time, pool.summaries[rows])
@@ -92,15 +96,15 @@ class Guide(Method):
         }
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        plain = self.teacher.denoiser(text, negative, sampling)
-        summary = self.teacher.unet.reader(text).summary
+        plain = self.teacher.guided(text, negative, sampling)
+        summary = self.teacher.condition(text).summary
 
         def corrected(x: Tensor, time: float) -> Tensor:
             if time > LAST_TIME:
                 return plain(x, time)
             with torch.enable_grad():
                 noisy = x.detach().requires_grad_()
-                logits = self.discriminator(noisy, x.new_full((len(x),), time), summary).logits
+                logits = self.discriminator(noisy, x.new_full((len(x),), time), summary).realness
                 [gradient] = torch.autograd.grad(logits.sum(), noisy)
             # By Tweedie's formula, a change of score moves the clean image by t² / (1 - t) of it.
             reach = sampling.discriminator_guidance * time**2 / (1 - time)

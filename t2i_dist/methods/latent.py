@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from t2i_dist.config import Sampling
-from t2i_dist.data.loader import Batch
+from t2i_dist.data.batch import Batch
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.methods.base import Losses, Shape
 from t2i_dist.methods.flow import Flow, FlowSettings
+from t2i_dist.models.codec import Codec
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
@@ -19,22 +20,23 @@ DEVIATION = 0.7  # of the normalised latents: about that of pixels, so the same 
 class Latent(Flow):
     teachers = ("autoencoder",)
     training_only = ("teacher.autoencoder.encoder",)
+    shares_teachers_data = False
     bound = torch.inf
 
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: Autoencoding) -> None:
-        side, channels = teacher.autoencoder.latent_side, teacher.settings.latent_channels
-        super().__init__(settings, shape._replace(size=side, channels=channels), None)
-        self.teacher = teacher
-        self.encode = self._encode
-        self.unet.register_buffer("latent_mean", torch.zeros(channels, side, side))
-        self.unet.register_buffer("latent_scale", torch.ones(()))
+        super().__init__(settings, teacher.codec.latent_shape(shape), None)
+        self.teacher, self.sides = teacher, shape.sides
+        self.encode = self.codec.encode
+        self.denoiser.register_buffer("latent_mean", torch.zeros(self.shape.image))
+        self.denoiser.register_buffer("latent_scale", torch.ones(()))
 
-    def _encode(self, images: Tensor) -> Tensor:
-        return self.teacher.autoencoder.encode(images)[0]
+    @property
+    def codec(self) -> Codec:
+        return self.teacher.codec
 
     @property
     def _statistics(self) -> tuple[Tensor, Tensor]:
-        return self.unet.get_buffer("latent_mean"), self.unet.get_buffer("latent_scale")
+        return self.denoiser.get_buffer("latent_mean"), self.denoiser.get_buffer("latent_scale")
 
     def _normalised(self, batch: Batch) -> Batch:
         mean, scale = self._statistics
@@ -52,4 +54,4 @@ class Latent(Flow):
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         mean, scale = self._statistics
         latents = super().sample(text, negative, noise, sampling)
-        return self.teacher.autoencoder.decode(latents / scale + mean)
+        return self.codec.decode(latents / scale + mean, self.sides)

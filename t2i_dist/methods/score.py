@@ -11,14 +11,16 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from t2i_dist.config import Listed, Sampling, Section, Width
-from t2i_dist.data.loader import Batch
+from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
+from t2i_dist.methods import samplers
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.models.layers import Skip
 from t2i_dist.models.score_unet import ScoreUNet
 from t2i_dist.models.text_reader import Standardise
 from t2i_dist.seeds import Noise
-from t2i_dist.text.features import WIDTH, Text
+from t2i_dist.text.base import TextSpec
+from t2i_dist.text.features import Text
 
 FIRST_TRAINED, LAST_SAMPLED = 1e-5, 1e-3
 
@@ -30,27 +32,25 @@ class ScoreSettings(Section):
     sigma: Annotated[float, Field(gt=1)] = 25.0
 
 
-class ClipTokens(nn.Module):
-    width = WIDTH
-
-    def __init__(self) -> None:
+class TextTokens(nn.Module):
+    def __init__(self, text: TextSpec) -> None:
         super().__init__()
-        self.standardise = Standardise()
+        self.width, self.standardise = text.width, Standardise(text)
 
     def forward(self, text: Text) -> tuple[Tensor, Tensor | None]:
         return self.standardise.tokens(text)
 
 
 class LabelTable(nn.Module):
-    """A learned vector for each class. CLIP only tells which class's name a prompt is nearest."""
+    """A learned vector for each class. A prompt picks the class whose name is nearest."""
 
     width = 256
     names: Tensor
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.table = nn.Embedding(classes, self.width)
-        self.register_buffer("names", torch.zeros(classes, WIDTH))
+        self.table = nn.Embedding(len(shape.classes), self.width)
+        self.register_buffer("names", torch.zeros(len(shape.classes), shape.text.width))
 
     def forward(self, text: Text) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(self.names.device.type, enabled=False):
@@ -64,12 +64,12 @@ class Score(Method):
 
     def __init__(self, settings: ScoreSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
-        if shape.size < (least := 2 ** len(settings.widths) + 1):
+        if min(shape.sides) < (least := 2 ** len(settings.widths) + 1):
             raise UserError(f"This U-Net needs {least} pixels or more. Shorten model.widths.")
         if settings.condition == "table" and not shape.classes:
             raise UserError("model.condition=table needs a set with labels.")
         self.sigma, self.shape = settings.sigma, shape
-        text = ClipTokens() if settings.condition == "clip" else LabelTable(len(shape.classes))
+        text = TextTokens(shape.text) if settings.condition == "clip" else LabelTable(shape)
         self.unet = ScoreUNet(shape.channels, settings.widths, settings.skip, text)
         self.phases = [Phase("unet", self.loss)]
 
@@ -86,7 +86,7 @@ class Score(Method):
     def loss(self, batch: Batch) -> Losses:
         """‖score · std + z‖², summed over pixels. The U-Net's output is score · std."""
         time = FIRST_TRAINED + (1 - FIRST_TRAINED) * batch.noise.uniform()
-        z = batch.noise.image(self.shape.channels, self.shape.size)
+        z = batch.noise.image(*self.shape.image)
         noisy = (batch.images + 1) / 2 + self.std(time) * z
         scaled_score = self.unet(noisy, time, *self.unet.text(batch.text))
         return {"score": (scaled_score + z).square().sum((1, 2, 3)).mean()}
@@ -95,14 +95,12 @@ class Score(Method):
         return self.loss(batch)["score"]
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        """Euler-Maruyama on the reverse SDE. The last step adds no noise."""
         context = self.unet.text(text)
-        times = torch.linspace(1, LAST_SAMPLED, sampling.steps, device=text.mask.device)
-        stride = (1 - LAST_SAMPLED) / max(1, sampling.steps - 1)
-        x = self.std(times[0]) * noise.image(self.shape.channels, self.shape.size)
-        for time in times:
-            score = self.unet(x, time.expand(len(x)), *context) / self.std(time)
-            diffusion = self.sigma**time
-            mean = x + diffusion**2 * score * stride
-            x = mean + diffusion * stride**0.5 * noise.image(self.shape.channels, self.shape.size)
-        return mean * 2 - 1
+
+        def score(x: Tensor, time: Tensor) -> Tensor:
+            return self.unet(x, time.expand(len(x)), *context) / self.std(time)
+
+        start = noise.image(*self.shape.image)
+        start = self.std(start.new_ones(())) * start
+        x = samplers.euler_maruyama(score, start, noise, self.sigma, sampling.steps, LAST_SAMPLED)
+        return x * 2 - 1

@@ -1,14 +1,17 @@
 """A small convolutional autoencoder, which halves an image until its side is short enough."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated
 
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
 from t2i_dist.config import Section, Weight, Width
-from t2i_dist.models.layers import Conv, halvings
+from t2i_dist.data.shape import Shape
+from t2i_dist.errors import UserError
+from t2i_dist.models.layers import Conv, crop, halvings, pad_to_multiple, shrunk
 
 
 class AutoencoderSettings(Section):
@@ -28,11 +31,13 @@ class Residual(nn.Sequential):
 
 
 class Autoencoder(nn.Module):
-    def __init__(self, size: int, channels: int, settings: AutoencoderSettings) -> None:
+    """A `Codec`. The `shape` that it is trained on fixes how often it halves an image."""
+
+    def __init__(self, settings: AutoencoderSettings, shape: Shape) -> None:
         super().__init__()
-        levels = halvings(size, settings.latent_side)
-        self.size, self.latent_side = size, -(-size // 2**levels)
-        self.padding = self.latent_side * 2**levels - size
+        levels, channels = halvings(shape.sides, settings.latent_side), shape.channels
+        self.factor, self.channels = 2**levels, channels
+        self.latent_channels = settings.latent_channels
         widths = [min(settings.width * 2**level, settings.widest) for level in range(levels)]
         down: list[nn.Module] = [Conv(channels, widths[0], 4, 2)]
         up: list[nn.Module] = [nn.SiLU(), Conv(widths[0], 4 * channels), nn.PixelShuffle(2)]
@@ -45,15 +50,26 @@ class Autoencoder(nn.Module):
 
     def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The reconstruction from a drawn latent, and the KL divergence, summed over the batch."""
-        mean, log_variance = self.encode(images)
+        mean, log_variance = self.posterior(images)
         kl = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
-        return self.decode(mean + (log_variance / 2).exp() * noise), kl
+        return self.decode(mean + (log_variance / 2).exp() * noise, images.shape[2:]), kl
 
-    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the log of the variance of the latents [B, latent_channels, side, side]."""
-        mean, log_variance = self.encoder(F.pad(images, (0, self.padding) * 2)).float().chunk(2, 1)
+    def latent_shape(self, shape: Shape) -> Shape:
+        if shape.channels != self.channels:
+            raise UserError(
+                f"The autoencoder takes images with {self.channels} channel(s), and the set's "
+                f"have {shape.channels}. Prepare the set with --channels {self.channels}."
+            )
+        height, width = shrunk(shape.sides, self.factor)
+        return replace(shape, height=height, width=width, channels=self.latent_channels)
+
+    def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log of the variance of the latents [B, latent_channels, h, w]."""
+        mean, log_variance = self.encoder(pad_to_multiple(images, self.factor)).float().chunk(2, 1)
         return mean, (log_variance - 4).clamp(-20, 10)  # little noise at the start
 
-    def decode(self, latents: Tensor) -> Tensor:
-        """About [-1, 1]."""
-        return self.decoder(latents)[..., : self.size, : self.size].float()
+    def encode(self, images: Tensor) -> Tensor:
+        return self.posterior(images)[0]
+
+    def decode(self, latents: Tensor, sides: Sequence[int]) -> Tensor:
+        return crop(self.decoder(latents), sides).float()

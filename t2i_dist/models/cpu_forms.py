@@ -4,6 +4,7 @@ The convolution's kernel works along a row of the map, and GroupNorm's along a g
 The paper's U-Net has rows of 2 to 5 pixels, and groups of 2 to 8 channels.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,23 +29,21 @@ class BareConv(Conv):
             inputs, outputs, 3, stride, 0, transposed=transposed, bias=False, gain=gain
         )
 
-    def forward(self, x: Tensor, side: int | None = None) -> Tensor:
-        """A transposed one needs its `side`."""
-        large = side or x.shape[-1]
-        small = (large - 3) // self.stride + 1
-        if small > LONGEST_SLOW_ROW or not apply_to(x):
-            return super().forward(x, side)
+    def forward(self, x: Tensor, sides: Sequence[int] | None = None) -> Tensor:
+        """A transposed one needs its output's `sides`."""
+        height, width = sides or x.shape[2:]
+        rows, columns = ((side - 3) // self.stride + 1 for side in (height, width))
+        if columns > LONGEST_SLOW_ROW or not apply_to(x):
+            return super().forward(x, sides)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
-        grid = torch.arange(large**2).view(large, large)
-        places = (
-            grid.unfold(0, 3, self.stride).unfold(1, 3, self.stride).flatten()
-        )  # patch by patch
+        grid = torch.arange(height * width).view(height, width)
+        places = grid.unfold(0, 3, self.stride).unfold(1, 3, self.stride).flatten()  # by patch
         if not self.transposed:
-            patches = tokens.index_select(1, places).view(len(x), small**2, -1)
-            return to_map(patches @ matrix.T, small)
+            patches = tokens.index_select(1, places).view(len(x), rows * columns, -1)
+            return to_map(patches @ matrix.T, rows)
         patches = (tokens @ matrix).view(len(x), len(places), -1)
-        blank = patches.new_zeros(len(x), large**2, patches.shape[-1])
-        return to_map(blank.index_add_(1, places, patches), large)
+        blank = patches.new_zeros(len(x), height * width, patches.shape[-1])
+        return to_map(blank.index_add_(1, places, patches), height)
 
 
 class _Moments(torch.autograd.Function):
@@ -76,4 +75,4 @@ class OffsetNorm(nn.GroupNorm):
         variance = (square + shift * (2 * mean + shift)).mean(-1, keepdim=True).clamp(min=0)
         scale = weight * (variance + self.eps).rsqrt()
         normed = (tokens * scale.flatten(2)).add_((bias + scale * shift).flatten(2))
-        return to_map(normed, x.shape[-1])
+        return to_map(normed, x.shape[2])

@@ -1,6 +1,7 @@
 """The building blocks that all networks share."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -8,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Skip = Literal["add", "concat"]
+type Sides = tuple[int, int]  # height and width
+
+NARROWEST_HIDDEN = 8  # channels; a convolution with fewer on one side touches the image itself
 
 
 class Conv(nn.Module):
@@ -36,14 +40,16 @@ class Conv(nn.Module):
         fan_in = inputs * kernel**2 / (stride**2 if transposed else 1)
         self.weight = nn.Parameter(torch.randn(first, kernel, kernel, last) * gain / fan_in**0.5)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.muon_weights = ("weight",) if min(inputs, outputs) >= NARROWEST_HIDDEN else ()
 
-    def forward(self, x: Tensor, side: int | None = None) -> Tensor:
-        """`side` picks a transposed convolution's output size, which its stride leaves open."""
+    def forward(self, x: Tensor, sides: Sequence[int] | None = None) -> Tensor:
+        """`sides` pick a transposed convolution's output size, which its stride leaves open."""
         x, weight = x.to(memory_format=torch.channels_last), self.weight.permute(0, 3, 1, 2)
         if not self.transposed:
             return F.conv2d(x, weight, self.bias, self.stride, self.padding)
-        least = (x.shape[-1] - 1) * self.stride + weight.shape[-1] - 2 * self.padding
-        extra = 0 if side is None else side - least
+        edge = weight.shape[-1] - 2 * self.padding
+        least = [(side - 1) * self.stride + edge for side in x.shape[2:]]
+        extra = [wanted - side for wanted, side in zip(sides or least, least, strict=True)]
         return F.conv_transpose2d(x, weight, self.bias, self.stride, self.padding, extra)
 
 
@@ -77,6 +83,8 @@ class FourierFeatures(nn.Module):
 class Attention(nn.Module):
     """Queries [B, N, width] attend to a context [B, L, context] wherever its mask [B, L] is set."""
 
+    zero3_leaf = True  # it multiplies its layers' weights itself
+
     def __init__(self, width: int, context: int, heads: int = 1, gain: float = 1.0) -> None:
         super().__init__()
         self.heads, self.folds = heads, heads == 1
@@ -104,9 +112,25 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(query, key, value, allowed).transpose(1, 2).flatten(2)
 
 
-def halvings(size: int, largest: int) -> int:
-    """How many bring a side of `size` down to `largest` or under. At least one."""
-    return max(1, (-(-size // largest) - 1).bit_length())
+def shrunk(sides: Sides, factor: int) -> Sides:
+    """Rounded up."""
+    return -(-sides[0] // factor), -(-sides[1] // factor)
+
+
+def pad_to_multiple(x: Tensor, factor: int) -> Tensor:
+    """With zeros, below and to the right."""
+    down, across = -x.shape[2] % factor, -x.shape[3] % factor
+    return F.pad(x, (0, across, 0, down)) if down or across else x
+
+
+def crop(x: Tensor, sides: Sequence[int]) -> Tensor:
+    """A slice that changes nothing would still cost a copy in the backward pass."""
+    return x if x.shape[2:] == tuple(sides) else x[..., : sides[0], : sides[1]]
+
+
+def halvings(sides: Sides, largest: int) -> int:
+    """How many bring the longer side down to `largest` or under. At least one."""
+    return max(1, (-(-max(sides) // largest) - 1).bit_length())
 
 
 def to_tokens(x: Tensor) -> Tensor:
@@ -114,8 +138,8 @@ def to_tokens(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
-def to_map(tokens: Tensor, side: int) -> Tensor:
-    return tokens.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+def to_map(tokens: Tensor, height: int) -> Tensor:
+    return tokens.unflatten(1, (height, -1)).permute(0, 3, 1, 2)
 
 
 def join(x: Tensor, skipped: Tensor, skip: Skip) -> Tensor:

@@ -36,7 +36,7 @@ class TransformerBlock(nn.Module):
         normed = self.norms[0](x)
         x = x + self.attend_self(normed, normed)
         x = x + self.attend_text(self.norms[1](x), context, mask)
-        return to_map(x + self.mlp(self.norms[2](x)), image.shape[-1])
+        return to_map(x + self.mlp(self.norms[2](x)), image.shape[2])
 
 
 class Stage(nn.Module):
@@ -48,8 +48,8 @@ class Stage(nn.Module):
         self.time = Linear(TIME_WIDTH, outputs, GAIN)
         self.norm = OffsetNorm(32 if outputs % 64 == 0 else 4, outputs, eps=1e-5)
 
-    def forward(self, x: Tensor, time: Tensor, side: int | None = None) -> Tensor:
-        return F.silu(self.norm(self.conv(x, side), self.time(time)))
+    def forward(self, x: Tensor, time: Tensor, sides: Sequence[int] | None = None) -> Tensor:
+        return F.silu(self.norm(self.conv(x, sides), self.time(time)))
 
 
 class ScoreUNet(nn.Module):
@@ -83,5 +83,5 @@ class ScoreUNet(nn.Module):
                 x = self.transformers[from_end](x, context, mask)
             skipped.append(x)
         for stage, earlier in zip(self.up, reversed(skipped[:-1]), strict=True):
-            x = join(stage(x, embedding, earlier.shape[-1]), earlier, self.skip)
+            x = join(stage(x, embedding, earlier.shape[2:]), earlier, self.skip)
         return self.head(x)

@@ -1,4 +1,4 @@
-"""From CLIP's features to the few numbers that a small generator is conditioned on."""
+"""From a text encoder's features to the few numbers that a small generator is conditioned on."""
 
 from typing import NamedTuple
 
@@ -6,19 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from t2i_dist.data.shape import Shape
 from t2i_dist.models.layers import Linear
-from t2i_dist.text.features import WIDTH, Text
+from t2i_dist.text.base import TextSpec
+from t2i_dist.text.clip import CLIP
+from t2i_dist.text.features import Text
 
 HEADS = 4
 LABEL_WEIGHT = 0.1
 POOLED_SHARE = 0.3  # it varies with the wording as much as with the subject, so it starts slowly
 
 
-class Reading(NamedTuple):
+class Conditioning(NamedTuple):
     summary: Tensor  # [B, width]
     context: Tensor  # [B, L, width], for cross-attention
     mask: Tensor  # [B, L]
     logits: Tensor | None  # [B, classes + 1]
+
+    def expand(self, count: int) -> "Conditioning":
+        """One caption's, for `count` images."""
+        summary, mask = self.summary.expand(count, -1), self.mask.expand(count, -1)
+        return Conditioning(summary, self.context.expand(count, -1, -1), mask, None)
 
     def label_loss(self, labels: Tensor) -> dict[str, Tensor]:
         """A term for a method's loss. The label -1 stands for the last class, "none"."""
@@ -28,22 +36,24 @@ class Reading(NamedTuple):
 
 
 class Standardise(nn.Module):
-    """Centres and scales CLIP's features, which otherwise all point nearly the same way.
+    """Centres and scales text features, which otherwise all point nearly the same way.
 
-    The pooled vectors of "0" to "9" have cosines above 0.95. The statistics are buffers, so they
-    travel with the model. The start mark is the same in every caption, and is dropped.
+    CLIP's pooled vectors of "0" to "9" have cosines above 0.95. The statistics are buffers, so they
+    travel with the model. Start marks are the same in every caption, and are dropped.
     """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, text: TextSpec) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(2, WIDTH))  # of pooled vectors, and of tokens
+        self.first = text.start_marks
+        self.register_buffer("mean", torch.zeros(2, text.width))  # of pooled vectors, and of tokens
         self.register_buffer("scale", torch.ones(2))
 
     def calibrate(self, text: Text) -> None:
-        for kind, rows in enumerate([text.pooled, text.tokens[:, 1:][text.mask[:, 1:]]]):
+        tokens = text.tokens[:, self.first :][text.mask[:, self.first :]]
+        for kind, rows in enumerate([text.pooled, tokens]):
             rows = rows.double()  # so that the number of threads cannot move the sums
             self.mean[kind] = rows.mean(0)
             # The floor is for sets whose captions are all alike: new prompts must stay in range.
@@ -54,30 +64,31 @@ class Standardise(nn.Module):
         return (text.pooled - self.mean[0]) * self.scale[0]
 
     def tokens(self, text: Text) -> tuple[Tensor, Tensor]:
-        """[B, L - 1, 512], and their mask."""
-        tokens = text.tokens[:, 1:].float().sub_(self.mean[1]).mul_(self.scale[1])
-        return tokens, text.mask[:, 1:]
+        """[B, L, width] without the start marks, and their mask."""
+        tokens = text.tokens[:, self.first :].float().sub_(self.mean[1]).mul_(self.scale[1])
+        return tokens, text.mask[:, self.first :]
 
 
 class TextReader(nn.Module):
-    """Narrows each token, and sums a caption up by attending to the tokens that matter.
+    """Projects each token to `width`, and pools them by attention into a summary.
 
     With classes, it learns to tell which one a caption asks for, or none, and the summary gets that
     class's own vector: a generator's loss alone teaches reading far more slowly. Unless the set is
     `captioned`, that vector is the whole summary, since the wording says nothing more of the image.
     """
 
-    def __init__(self, width: int, classes: int, captioned: bool, gain: float = 1.0) -> None:
-        """Random first weights respond to words never seen; a small `gain` leaves few of them."""
+    def __init__(self, width: int, shape: Shape, gain: float = 1.0) -> None:
+        """A small initial `gain` keeps unseen words from adding noise."""
         super().__init__()
-        self.standardise = Standardise()
-        self.narrow = Linear(WIDTH, width, gain)
+        classes = len(shape.classes)
+        self.standardise = Standardise(shape.text)
+        self.narrow = Linear(shape.text.width, width, gain)
         self.salience = Linear(width, HEADS, gain=0.1, bias=False)
-        self.pooled = Linear(WIDTH, width, bias=False) if captioned else None
+        self.pooled = Linear(shape.text.width, width, bias=False) if shape.captioned else None
         self.classify = Linear(width, classes + 1) if classes else None
         self.table = Linear(classes + 1, width, (classes + 1) ** 0.5, False) if classes else None
 
-    def forward(self, text: Text) -> Reading:
+    def forward(self, text: Text) -> Conditioning:
         tokens, mask = self.standardise.tokens(text)
         context = F.silu(self.narrow(tokens))
         weights = self.salience(context).masked_fill(~mask[..., None], -torch.inf).softmax(1)
@@ -90,20 +101,20 @@ class TextReader(nn.Module):
             parts.append(self.table(logits.detach().softmax(1)))
         if not self.pooled:  # an image's gradient is then noise, and makes it misread new words
             context = context.detach()
-        return Reading(sum(parts[1:], parts[0]), context, mask, logits)
+        return Conditioning(sum(parts[1:], parts[0]), context, mask, logits)
 
 
 class PooledReader(nn.Module):
     """The paper's: a projection of the pooled vector alone."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, text: TextSpec = CLIP) -> None:
         super().__init__()
-        self.standardise = Standardise()
-        self.project = Linear(WIDTH, width)
+        self.standardise = Standardise(text)
+        self.project = Linear(text.width, width)
 
-    def forward(self, text: Text) -> Reading:
+    def forward(self, text: Text) -> Conditioning:
         summary = F.leaky_relu(self.project(self.standardise.pooled(text)), 0.2)
-        return Reading(summary, summary[:, None], text.mask[:, :1], None)
+        return Conditioning(summary, summary[:, None], text.mask[:, :1], None)
 
 
 class Conditioned(nn.Module):

@@ -11,18 +11,24 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from t2i_dist.config import Depth, Section, Width
+from t2i_dist.config import Depth, Width
+from t2i_dist.data.shape import Shape
+from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.layers import (
     Attention,
     Conv,
     FourierFeatures,
     Linear,
+    Sides,
     Skip,
+    crop,
     join,
+    pad_to_multiple,
+    shrunk,
     to_map,
     to_tokens,
 )
-from t2i_dist.models.text_reader import Reading
+from t2i_dist.models.text_reader import Conditioning
 
 LARGEST_CORE_SIDE = 8
 TIME_FEATURES = 32
@@ -30,7 +36,7 @@ BRANCH_GAIN = 0.3
 HEAD_WIDTH = 64
 
 
-class UNetSettings(Section):
+class UNetSettings(BackboneSettings):
     patch: Annotated[int, Field(ge=1, le=8)] = 2  # the stem's stride
     width: Width = 16  # of the first level; it doubles at each next one
     widest: Width = 128
@@ -39,7 +45,6 @@ class UNetSettings(Section):
     skip: Skip = "add"
     core_width: Width = 256
     core_blocks: Depth = 1
-    text_width: Width = 64
     embedding_width: Width = 96
 
 
@@ -77,10 +82,12 @@ class CrossAttention(nn.Module):
         heads = width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
         self.attend = Attention(width, context, heads, gain=BRANCH_GAIN)
 
-    def forward(self, x: Tensor, reading: Reading) -> Tensor:
+    def forward(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         tokens = to_tokens(x)
         queries = F.layer_norm(tokens, tokens.shape[-1:]).to(x.dtype)
-        return to_map(tokens + self.attend(queries, reading.context, reading.mask), x.shape[-1])
+        return to_map(
+            tokens + self.attend(queries, conditioning.context, conditioning.mask), x.shape[2]
+        )
 
 
 class Core(nn.Module):
@@ -100,30 +107,30 @@ class Core(nn.Module):
         inner = self.enter(tokens.flatten(1)) + self.condition(embedding)
         for block in self.blocks:
             inner = block(inner, embedding)
-        return to_map(tokens + self.leave(inner).view_as(tokens), x.shape[-1])
+        return to_map(tokens + self.leave(inner).view_as(tokens), x.shape[2])
 
 
 class Level(nn.Module):
     """One resolution, with all the lower ones inside it."""
 
-    def __init__(self, side: int, width: int, settings: UNetSettings) -> None:
+    def __init__(self, sides: Sides, width: int, settings: UNetSettings) -> None:
         super().__init__()
         self.skip = settings.skip
 
         def blocks(count: int) -> nn.ModuleList:
             return nn.ModuleList(Block(width, settings.embedding_width) for _ in range(count))
 
-        self.lowest = side <= LARGEST_CORE_SIDE
+        self.lowest = max(sides) <= LARGEST_CORE_SIDE
         # What counts as signal depends on the noise level and the caption, from the first layer on.
         self.modulate = Modulate(width, settings.embedding_width, BRANCH_GAIN)
         self.before = blocks(settings.blocks - 1)  # a block does more good after the core
         if self.lowest:
             self.height = 0
-            self.core = Core(side**2 * width, settings)
+            self.core = Core(sides[0] * sides[1] * width, settings)
         else:
             lower = max(width, min(2 * width, settings.widest))
             self.down = Conv(width, lower, 3, 2)
-            self.inner = Level(-(-side // 2), lower, settings)
+            self.inner = Level(shrunk(sides, 2), lower, settings)
             self.up = Conv(lower, width, 2, 2, 0, transposed=True)
             self.height = self.inner.height + 1
             self.merge = Conv(2 * width, width, 1) if self.skip == "concat" else nn.Identity()
@@ -131,33 +138,31 @@ class Level(nn.Module):
         self.attend = CrossAttention(width, settings.text_width) if reads else None
         self.after = blocks(settings.blocks + self.lowest)
 
-    def forward(self, x: Tensor, embedding: Tensor, reading: Reading) -> Tensor:
+    def forward(self, x: Tensor, embedding: Tensor, conditioning: Conditioning) -> Tensor:
         x = self.modulate(x, embedding)
         for block in self.before:
             x = block(x, embedding)
         if self.lowest:
             x = self.core(x, embedding)
         else:
-            side = x.shape[-1]
-            lower = self.up(self.inner(self.down(F.silu(x)), embedding, reading))
-            x = self.merge(join(lower if side % 2 == 0 else lower[..., :side, :side], x, self.skip))
+            lower = self.up(self.inner(self.down(F.silu(x)), embedding, conditioning))
+            x = self.merge(join(crop(lower, x.shape[2:]), x, self.skip))
         if self.attend:
-            x = self.attend(x, reading)
+            x = self.attend(x, conditioning)
         for block in self.after:
             x = block(x, embedding)
         return x
 
 
-class UNet(nn.Module):
-    """Maps a noisy image [B, C, H, W], its time [B] and its caption's reading to a clean one."""
+class UNet(Backbone):
+    """Its position table and dense core tie it to the one image size that it was built for."""
 
-    mean: Tensor
+    Settings = UNetSettings
 
-    def __init__(self, size: int, channels: int, settings: UNetSettings) -> None:
-        super().__init__()
+    def __init__(self, settings: UNetSettings, shape: Shape) -> None:
+        super().__init__(settings, shape)
         patch, width, embedding = settings.patch, settings.width, settings.embedding_width
-        self.patch, self.padding, side = patch, -size % patch, -(-size // patch)
-        self.register_buffer("mean", torch.zeros(channels, 1, 1))  # of the data; the first guess
+        self.patch, channels, sides = patch, shape.channels, shrunk(shape.sides, patch)
         self.time = FourierFeatures(TIME_FEATURES, 1.0)
         self.embed = nn.Sequential(
             Linear(TIME_FEATURES + settings.text_width, embedding, gain=1.5),
@@ -166,19 +171,14 @@ class UNet(nn.Module):
             nn.SiLU(),
         )
         self.stem = Conv(channels, width, patch + 2, patch, 1)
-        self.position = nn.Parameter(torch.zeros(side, side, width))
-        self.levels = Level(side, width, settings)
+        self.position = nn.Parameter(torch.zeros(*sides, width))
+        self.levels = Level(sides, width, settings)
         self.modulate = Modulate(width, embedding, BRANCH_GAIN)
         self.head = Conv(width, channels * patch**2, gain=0.0)
 
-    def forward(self, noisy: Tensor, time: Tensor, reading: Reading) -> Tensor:
-        embedding = self.embed(torch.cat([self.time(time), reading.summary], 1))
-        size = noisy.shape[-1]
-        x = self.stem(F.pad(noisy, (0, self.padding) * 2) if self.padding else noisy)
-        x = self.levels(x + self.position.permute(2, 0, 1).to(x.dtype), embedding, reading)
-        return (
-            F.pixel_shuffle(self.head(F.silu(self.modulate(x, embedding))), self.patch)[
-                ..., :size, :size
-            ]
-            + self.mean
-        )
+    def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
+        embedding = self.embed(torch.cat([self.time(time), conditioning.summary], 1))
+        x = self.stem(pad_to_multiple(noisy, self.patch))
+        x = self.levels(x + self.position.permute(2, 0, 1).to(x.dtype), embedding, conditioning)
+        patches = self.head(F.silu(self.modulate(x, embedding)))
+        return crop(F.pixel_shuffle(patches, self.patch), noisy.shape[2:]) + self.mean

@@ -15,11 +15,11 @@ from t2i_dist.evaluation import evaluator, job
 from t2i_dist.evaluation.evaluator import Score
 from t2i_dist.evaluation.passes import NOVELTY_QUERIES
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import model_file
-from t2i_dist.runs.model_file import Card
+from t2i_dist.runs import layout, model_file
+from t2i_dist.runs.model_file import Metadata
 from t2i_dist.runtime import pictures
 from t2i_dist.runtime.world import World
-from t2i_dist.training import monitor, run_folder
+from t2i_dist.training import monitor
 
 COLUMNS = 10
 Curve = dict[int, float]
@@ -28,7 +28,7 @@ Curve = dict[int, float]
 @dataclass(frozen=True)
 class Findings:
     name: str
-    card: Card
+    metadata: Metadata
     weights: int
     curves: dict[str, Curve]  # empty for a model file on its own
     by_steps: dict[int, dict[str, Score]]  # scores, by the number of sampling steps
@@ -37,7 +37,7 @@ class Findings:
 
     @property
     def scores(self) -> dict[str, Score]:
-        return self.by_steps.get(self.card.blueprint.sample.steps, {})
+        return self.by_steps.get(self.metadata.spec.sample.steps, {})
 
     def against_steps(self, score: str) -> list[tuple[float, float]]:
         points = [(n, s[score]["mean"]) for n, s in sorted(self.by_steps.items()) if score in s]
@@ -49,28 +49,28 @@ class Findings:
 
     @property
     def training_seconds(self) -> float | None:
-        return self.seconds.get(self.card.step)
+        return self.seconds.get(self.metadata.step)
 
     def against_time(self, score: str) -> list[tuple[float, float]]:
         """The scores logged during training, and the final one."""
         points = dict(self.curves.get(f"scores/{score}", {}))
         if score in self.scores:
-            points[self.card.step] = self.scores[score]["mean"]
+            points[self.metadata.step] = self.scores[score]["mean"]
         return [
             (self.seconds[step], points[step]) for step in sorted(points) if step in self.seconds
         ]
 
 
 def read_curves(run: Path) -> dict[str, Curve]:
-    if not (run / run_folder.TENSORBOARD).is_dir():
+    if not (run / layout.TENSORBOARD).is_dir():
         return {}
-    events = EventAccumulator(str(run / run_folder.TENSORBOARD), {SCALARS: 0}).Reload()
+    events = EventAccumulator(str(run / layout.TENSORBOARD), {SCALARS: 0}).Reload()
     return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()[SCALARS]}
 
 
 def _sample(pipeline: Pipeline) -> tuple[Image.Image, float]:
     """The grid, and the images a second at which `generate` makes it."""
-    prompts = pipeline.card.prompts[1:]
+    prompts = pipeline.metadata.prompts[1:]
     listed = [prompt for prompt in prompts for _ in range(COLUMNS)]
     pipeline.generate(prompts[0])  # the first call pays for start-up
     began, rounds = time.perf_counter(), 0
@@ -87,11 +87,11 @@ def examine(
     model = model_file.read(run)
     pipeline = Pipeline(model, world.device)
     weights = sum(tensor.numel() for tensor in model.weights.values())
-    common = str(run), model.card, weights, read_curves(run)
+    common = str(run), model.metadata, weights, read_curves(run)
     if not pipeline.method.generates:
-        picture = monitor.picture_path(run, model.card.step)
+        picture = layout.preview(run, model.metadata.step)
         return Findings(*common, {}, Image.open(picture) if picture.is_file() else None, None)
-    data = Prepared(data_dir) if data_dir else job.training_set(run, model.card)
+    data = Prepared(data_dir) if data_dir else job.training_set(run, model.metadata)
     count = count or job.DEFAULT_COUNT
     by_steps = {
         steps: {
@@ -101,7 +101,7 @@ def examine(
         }
         for steps, kept in job.kept_scores(run, data).items()
     }
-    scores = by_steps.setdefault(model.card.blueprint.sample.steps, {})
+    scores = by_steps.setdefault(model.metadata.spec.sample.steps, {})
     quick = set(evaluator.quick_metrics(data)) & set(evaluator.chosen_metrics((), data))
     wanted = [metric for metric in metrics or quick if metric not in scores]
     if wanted:

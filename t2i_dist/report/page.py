@@ -48,13 +48,13 @@ def _real_rows(runs: Sequence[Findings]) -> list[dict[str, str]]:
     for run in runs:
         own = {name: verdict.number(name, score["real"]) for name, score in run.scores.items()}
         for data, row in rows:
-            if data == run.card.data and all(
+            if data == run.metadata.data and all(
                 row.get(name, value) == value for name, value in own.items()
             ):
                 row |= own
                 break
         else:
-            rows.append((run.card.data, {"set": Path(run.card.data_dir).name, **own}))
+            rows.append((run.metadata.data, {"set": Path(run.metadata.data_dir).name, **own}))
     return [row for _, row in rows if len(row) > 1]
 
 

@@ -11,27 +11,26 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from t2i_dist import seeds
-from t2i_dist.config import Sampling, Section, validate
+from t2i_dist import formats, seeds
+from t2i_dist.config import Sampling, Section
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
+from t2i_dist.runs import layout
 from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
-FORMAT = 1
-NAME = "model.safetensors"
 KEY = "t2i_dist"
 
 
-class Blueprint(Section):
+class ModelSpec(Section):
     """Enough to build a method's networks."""
 
     method: str
     model: dict[str, Any]
     shape: Shape
     sample: Sampling
-    teacher: "Blueprint | None" = None
+    teacher: "ModelSpec | None" = None
 
     def build(self, seed: int = 0) -> Method:
         """With initial weights, which depend on the seed alone."""
@@ -40,17 +39,16 @@ class Blueprint(Section):
         kind = METHODS[self.method]
         teacher = self.teacher and self.teacher.build()
         with seeds.seeded("weights", seed):
-            method = kind(validate(kind.Settings, self.model, "model."), self.shape, teacher)
+            method = kind(kind.parse_settings(self.model), self.shape, teacher)
         return method.requires_grad_(False).eval()
 
 
-class Card(Section):
+class Metadata(Section):
     """The file's metadata."""
 
-    format_version: int = FORMAT
+    format_version: int = formats.VERSION
     recipe: str
-    blueprint: Blueprint
-    text_encoder: str
+    spec: ModelSpec
     step: int
     data_dir: str  # relative to the run's folder, so that a shared model reveals no home folder
     data: str  # the prepared set's fingerprint
@@ -59,12 +57,12 @@ class Card(Section):
 
 @dataclass(frozen=True)
 class ModelFile:
-    card: Card
+    metadata: Metadata
     weights: Mapping[str, Tensor]
     prompts: Mapping[str, Features]
 
     def method(self) -> Method:
-        method = self.card.blueprint.build()
+        method = self.metadata.spec.build()
         missing, unexpected = method.load_state_dict(self.weights, strict=False)
         if wrong := [*exported(method, dict.fromkeys(missing)), *unexpected]:
             raise UserError(f"The model file does not match its own description, at {wrong[0]}.")
@@ -72,9 +70,9 @@ class ModelFile:
 
     def save(self, path: Path) -> None:
         tensors = {f"weights.{name}": value.contiguous() for name, value in self.weights.items()}
-        for number, prompt in enumerate(self.card.prompts):
+        for number, prompt in enumerate(self.metadata.prompts):
             tensors[f"prompts.{number}"] = torch.tensor(self.prompts[prompt])
-        files.write(path, safetensors.torch.save(tensors, {KEY: self.card.model_dump_json()}))
+        files.write(path, safetensors.torch.save(tensors, {KEY: self.metadata.model_dump_json()}))
 
 
 def exported(method: Method, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,10 +87,11 @@ def exported(method: Method, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def locate(run: Path) -> Path:
-    path = run / NAME if run.is_dir() else run
+    path = run / layout.MODEL if run.is_dir() else run
     if not path.is_file():
         raise UserError(
-            f"There is no model at {path}. Name a run's folder, once it has saved, or its {NAME}."
+            f"There is no model at {path}. Name a run's folder, once it has saved, "
+            f"or its {layout.MODEL}."
         )
     return path
 
@@ -101,15 +100,18 @@ def read(run: Path) -> ModelFile:
     path = locate(run)
     try:
         with safe_open(path, "pt") as file:
-            values = json.loads(file.metadata()[KEY])
-            files.check_format(path, values["format_version"], FORMAT)
-            card = Card.model_validate(values)
+            values = formats.upgrade("model", json.loads(file.metadata()[KEY]), path)
+            renamed = values.pop("renamed", {})
+            metadata = Metadata.model_validate(values)
             prompts = {
                 prompt: file.get_tensor(f"prompts.{number}").numpy()
-                for number, prompt in enumerate(card.prompts)
+                for number, prompt in enumerate(metadata.prompts)
             }
             names = [name for name in file.keys() if name.startswith("weights.")]  # noqa: SIM118
-            weights = {name.removeprefix("weights."): file.get_tensor(name) for name in names}
+            weights = {
+                formats.tensor_name(name.removeprefix("weights."), renamed): file.get_tensor(name)
+                for name in names
+            }
     except (SafetensorError, KeyError, TypeError, ValueError):
         raise UserError(f"{path} is incomplete, or is not a model file of t2i-dist.") from None
-    return ModelFile(card, weights, prompts)
+    return ModelFile(metadata, weights, prompts)

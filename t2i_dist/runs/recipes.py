@@ -1,16 +1,18 @@
 """From a recipe's name or file, and the command line's overrides, to a checked config."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from t2i_dist.config import Config, suggest, validate
+from t2i_dist.config import Config, flatten, suggest, validate
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
+from t2i_dist.runs.checkpoint import stored_config
 
 RECIPES = Path(__file__).parents[1] / "configs"
 DEFAULT = "diffusion"
@@ -52,29 +54,58 @@ def assign(values: dict[str, Any], key: str, value: object) -> None:
     values[last] = value
 
 
-def _inherit(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+class _Layers(NamedTuple):
+    origin: str | None  # the nearest shipped recipe
+    shipped: dict[str, Any]  # by dotted key
+    given: dict[str, Any]  # by the user's own files
+
+
+def _inherit(path: Path, heirs: tuple[Path, ...] = ()) -> _Layers:
     if path.resolve() in heirs:
         raise UserError(f"{path} is its own base.")
     own = read_yaml(path)
     base = own.pop("base", None if "method" in own else DEFAULT)
-    values = {}
+    layers = _Layers(None, {}, {})
     if base is not None:
-        values = _inherit(find(str(base), RECIPES, "recipe", path.parent), (*heirs, path.resolve()))
-    for key, value in own.items():
-        assign(values, key, value)
+        layers = _inherit(find(str(base), RECIPES, "recipe", path.parent), (*heirs, path.resolve()))
+    if path.resolve().parent == RECIPES.resolve():
+        return _Layers(path.stem, layers.shipped | flatten(own), {})
+    return layers._replace(given=layers.given | flatten(own))
+
+
+def _nest(*layers: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            assign(values, key, value)
     return values
 
 
+def _same_recipe(stored: dict[str, Any], config: Config) -> bool:
+    name = "origin" if stored.get("origin") else "recipe"
+    return (stored[name], stored["method"]) == (getattr(config, name), config.method)
+
+
 def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
+    """The shipped recipe, under the user's files, under the overrides.
+
+    If run.dir holds a run of that recipe, its stored settings take the shipped ones' place, so a
+    release with other defaults still resumes it.
+    """
     path = find(name, RECIPES, "recipe")
-    values = {"recipe": path.stem, **_inherit(path)}
+    origin, shipped, given = _inherit(path)
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"Write settings as key=value, not {override!r}; a recipe is --config.")
-        assign(values, key, value)  # as text: the schema knows which type it should be
-    if isinstance(values.setdefault("run", {}), dict):
-        values["run"].setdefault("dir", f"runs/{values['recipe']}")
+        given[key] = value  # as text: the schema knows which type it should be
+    recipe = given.get("recipe", path.stem)
+    names = {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
+    values = _nest(names, shipped, given)
+    config = validate(Config, values)
+    if (stored := stored_config(Path(config.run.dir))) and _same_recipe(stored, config):
+        with suppress(UserError):  # then the plain settings' own fault, or change, is reported
+            return parse(_nest(flatten(stored), names, given))
     return parse(values)
 
 
@@ -92,5 +123,5 @@ def parse(values: object) -> Config:
         )
     if config.teacher and not method.teachers:
         raise UserError(f"{config.recipe} takes no teacher. Leave that setting out.")
-    model = validate(method.Settings, config.model, "model.")
+    model = method.parse_settings(config.model)
     return config.model_copy(update={"model": model.model_dump(mode="json")})

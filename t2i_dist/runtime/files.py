@@ -85,14 +85,6 @@ def damage(path: Path, expected: Seal, *, read: bool) -> str | None:
     return None
 
 
-def check_format(path: Path, found: object, known: int) -> None:
-    if found != known:
-        raise UserError(
-            f"{path} has format version {found}, and this release reads version {known}. "
-            "Upgrade t2i-dist."
-        )
-
-
 @contextmanager
 def lock(path: Path, *, busy: str | None = None) -> Iterator[None]:
     """Hold `path` against other processes; the kernel lets go when this one dies.

@@ -43,8 +43,8 @@ def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
-def inference_batch(device: torch.device, side: int) -> int:
-    return max(1, PIXELS_A_BATCH[device.type] // side**2)
+def inference_batch(device: torch.device, pixels: int) -> int:
+    return max(1, PIXELS_A_BATCH[device.type] // pixels)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,1 +1,1 @@
-"""CLIP's text tower, and the caches that spare running it."""
+"""Text encoders, the features that they make, and the cache that spares running them."""

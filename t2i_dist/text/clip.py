@@ -1,20 +1,26 @@
-"""OpenAI's CLIP ViT-B/32, built by open_clip, one tower at a time."""
+"""OpenAI's CLIP ViT-B/32, built by open_clip, one tower at a time.
+
+open_clip takes seconds to import, so only building a tower does that.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-import open_clip
 import torch
 import torch.nn.functional as F
-from open_clip.layers import QuickGELU
-from open_clip.transformer import TextTransformer, VisionTransformer
 from safetensors import safe_open
 from torch import Tensor, nn
 
 from t2i_dist.runtime import weights
-from t2i_dist.text.features import MAX_TOKENS, TOKEN_BLOCK, Features
+from t2i_dist.text.base import TextEncoder, TextSpec
+from t2i_dist.text.features import Features
 from t2i_dist.text.tree import Tree, batches
 
+# Token features are read half-way up the tower's 12 blocks. Higher up, a token's own identity fades
+# into its context, and a "7" in a new sentence is no longer recognised. The pooled vector, from the
+# top, supplies the meaning of the whole.
+TOKEN_BLOCK = 6
+CLIP = TextSpec(f"ViT-B-32-quickgelu/openai/block-{TOKEN_BLOCK}", 512, 77, True, start_marks=1)
 TOKENS_A_BATCH = {"cpu": 2048, "cuda": 65536}
 QUICK_GELU = 1.702  # it is x · sigmoid(1.702 x), or silu(1.702 x) / 1.702
 
@@ -29,6 +35,9 @@ def _load(tower: nn.Module, prefix: str, device: torch.device) -> Any:
 
 def image_tower(device: torch.device) -> nn.Module:
     """Maps normalised [B, 3, 224, 224] images to [B, 512]."""
+    from open_clip.layers import QuickGELU
+    from open_clip.transformer import VisionTransformer
+
     with torch.device("meta"):
         tower = VisionTransformer(224, 32, 768, 12, 12, 4.0, output_dim=512, act_layer=QuickGELU)
     return _load(tower, "visual.", device)
@@ -51,19 +60,24 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
     return torch.addmm(second.bias, hidden, second.weight.T, alpha=1 / QUICK_GELU)
 
 
-class TextEncoder:
+class Clip(TextEncoder):
+    spec = CLIP
+
     def __init__(self, device: torch.device) -> None:
+        from open_clip import SimpleTokenizer
+        from open_clip.layers import QuickGELU
+        from open_clip.transformer import TextTransformer
+
+        super().__init__(device)
         with torch.device("meta"):
             tower = TextTransformer(act_layer=QuickGELU)
         tower.attn_mask = None  # not among the weights
         self.tower = _load(tower, "", device)
-        self.tokenizer = open_clip.SimpleTokenizer()
-        self.device = device
+        self.tokenizer = SimpleTokenizer()
 
     def tokenize(self, caption: str) -> tuple[list[int], bool]:
-        """The caption's tokens between their marks, and whether its end had to be cut."""
         words = self.tokenizer.encode(caption)
-        kept = words[: MAX_TOKENS - 2]
+        kept = words[: CLIP.length - 2]
         return [self.tokenizer.sot_token_id, *kept, self.tokenizer.eot_token_id], kept != words
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""What CLIP's text features look like, one caption at a time and in batches."""
+"""Text features, one caption at a time and in batches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,23 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Token features are read half-way up the tower's 12 blocks. Higher up, a token's own identity fades
-# into its context, and a "7" in a new sentence is no longer recognised. The pooled vector, from the
-# top, supplies the meaning of the whole.
-TOKEN_BLOCK = 6
-ENCODER = f"ViT-B-32-quickgelu/openai/block-{TOKEN_BLOCK}"
-WIDTH = 512
-MAX_TOKENS = 77  # the start and end marks included
 MAX_CHARACTERS = 10_000
 
-Features = NDArray[np.float16]
-"""One caption's [1 + tokens, 512]: the pooled vector, then a row for each token."""
+type Features = NDArray[np.float16]
+"""One caption's [1 + tokens, width]: the pooled vector, then a row for each token."""
 
 
 class Text(NamedTuple):
     """A batch of captions."""
 
-    features: Tensor  # [B, 1 + L, 512] float16, padded with zeros
+    features: Tensor  # [B, 1 + L, width] float16, padded with zeros
     mask: Tensor  # [B, L], true at real tokens
 
     @property
@@ -39,7 +32,7 @@ class Text(NamedTuple):
     def pad(cls, captions: Sequence[Features], length: int | None = None) -> "Text":
         lengths = torch.tensor([len(caption) - 1 for caption in captions])
         length = length or int(lengths.max())
-        features = np.zeros((len(captions), 1 + length, WIDTH), np.float16)
+        features = np.zeros((len(captions), 1 + length, captions[0].shape[1]), np.float16)
         for row, caption in zip(features, captions, strict=True):
             row[: len(caption)] = caption
         return cls(torch.from_numpy(features), torch.arange(length) < lengths[:, None])

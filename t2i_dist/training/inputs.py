@@ -7,9 +7,8 @@ from t2i_dist.config import DEFAULT_DATA, Config
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
-from t2i_dist.methods.base import Shape
 from t2i_dist.runs import model_file
-from t2i_dist.runs.model_file import Blueprint, ModelFile
+from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.runtime import files
 
 
@@ -23,7 +22,7 @@ def ensure_default_data(config: Config) -> None:
 @dataclass(frozen=True)
 class Inputs:
     data: Prepared
-    blueprint: Blueprint
+    spec: ModelSpec
     teacher: ModelFile | None
     teacher_hash: str | None
 
@@ -37,13 +36,16 @@ def _open_teacher(config: Config, data: Prepared) -> tuple[ModelFile, str]:
     if path.parent.resolve() == Path(config.run.dir).resolve():
         raise UserError("run.dir is the teacher's own folder. Choose another.")
     teacher = model_file.read(path)
-    kind, wanted = teacher.card.blueprint.method, METHODS[config.method].teachers
+    kind, wanted = teacher.metadata.spec.method, METHODS[config.method].teachers
     if kind not in wanted:
         raise UserError(
-            f"The teacher {run} is a run of {teacher.card.recipe} (method {kind}), "
+            f"The teacher {run} is a run of {teacher.metadata.recipe} (method {kind}), "
             f"and {config.recipe} needs the method {' or '.join(wanted)}."
         )
-    if teacher.card.data != data.fingerprint:
+    if not METHODS[config.method].shares_teachers_data:
+        return teacher, files.seal(path)["sha256"]
+    teacher.metadata.spec.shape.text.require(data.shape.text, f"The teacher {run}", config.data.dir)
+    if teacher.metadata.data != data.fingerprint:
         raise UserError(
             f"The teacher {run} was made for other data than {config.data.dir}. "
             "Set data.dir to the set that it was trained on."
@@ -54,11 +56,11 @@ def _open_teacher(config: Config, data: Prepared) -> tuple[ModelFile, str]:
 def open_inputs(config: Config) -> Inputs:
     data = Prepared(Path(config.data.dir))
     teacher, teacher_hash = _open_teacher(config, data) if config.teacher else (None, None)
-    blueprint = Blueprint(
+    spec = ModelSpec(
         method=config.method,
         model=config.model,
-        shape=Shape(data.size, data.channels, data.classes, data.manifest["captioned"]),
+        shape=data.shape,
         sample=config.sample,
-        teacher=teacher.card.blueprint if teacher else None,
+        teacher=teacher.metadata.spec if teacher else None,
     )
-    return Inputs(data, blueprint, teacher, teacher_hash)
+    return Inputs(data, spec, teacher, teacher_hash)

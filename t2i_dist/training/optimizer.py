@@ -1,52 +1,56 @@
-"""Fused AdamW, with Muon for hidden convolutions, on whatever pieces of the weights a rank holds.
+"""Fused AdamW, and Muon for the weights that ask for it, on the pieces that a rank holds.
 
 The state is kept by parameter name, so it is the same at every ZeRO stage. Clipping, and skipping a
 step that is not finite, both happen on the device, and the host never waits for the answer.
+The rate is a tensor too, so a CUDA graph can replay the whole update.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from t2i_dist.config import Optim
 from t2i_dist.runtime.world import World
-from t2i_dist.training.layout import Piece
+from t2i_dist.training.zero_layout import Piece
 
 EPSILON = 1e-8
-NARROWEST_HIDDEN = 8  # channels; a convolution with fewer on one side touches the image itself
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients
 NEWTON_SCHULZ_STEPS = 5
 
 
-def is_hidden_convolution(shape: torch.Size) -> bool:
-    return len(shape) == 4 and min(shape[0], shape[-1]) >= NARROWEST_HIDDEN
+def muon_weights(network: nn.Module) -> set[str]:
+    """The names of the parameters that its modules list in their `muon_weights`."""
+    return {
+        f"{path}.{name}".removeprefix(".")
+        for path, module in network.named_modules()
+        for name in getattr(module, "muon_weights", ())
+    }
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push the singular values of each matrix in [N, rows, columns] towards 1."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, dtype).mT
     a, b, c = NEWTON_SCHULZ
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + EPSILON)
+    x = x.to(dtype)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    return x.float()
 
 
 class Optimizer(torch.optim.AdamW):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: Optim) -> None:
-        super().__init__(list(parameters.values()), lr=settings.lr, fused=True)
-        self.settings = settings
-        self.rate = 1.0  # multiplies both learning rates
-        self.matrices = {
-            name: parameter.shape
-            for name, parameter in parameters.items()
-            if settings.muon_lr and is_hidden_convolution(parameter.shape)
-        }
+    rate: Tensor  # multiplies both learning rates; set before each step
+
+    def __init__(self, network: nn.Module, settings: Optim, muon_dtype: torch.dtype) -> None:
+        super().__init__(list(network.parameters()), lr=settings.lr, fused=True)
+        self.settings, self.muon_dtype = settings, muon_dtype
+        chosen = muon_weights(network) if settings.muon_lr else ()
+        self.matrices = {name: p.shape for name, p in network.named_parameters() if name in chosen}
 
     def attach(self, pieces: list[Piece], sharded_over: World | None, device: torch.device) -> None:
         """Call once DeepSpeed has laid the weights out."""
@@ -65,23 +69,23 @@ class Optimizer(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         gradients = {name: piece.of(piece.flat.grad) for name, piece in self.pieces.items()}  # type: ignore[arg-type]
-        norms = torch._foreach_norm([*gradients.values(), self.updates * 0])  # a rank may hold none
-        squares = torch.stack(norms).square().sum()
+        # A rank may hold no piece at all.
+        squares = nn.utils.get_total_norm(list(gradients.values()) or self.updates * 0).square()
         self.norm = (self.world.add(squares) if self.world else squares).sqrt()
         finite = self.norm.isfinite().float()
         clip = self.settings.clip or torch.inf
         divisor = (self.norm / clip).nan_to_num(1, 1).clamp(min=1)
-        self.updates += finite
         if self.matrices:
             self._muon({n: g for n, g in gradients.items() if n in self.matrices}, finite, divisor)
         if names := list(self.variance):
-            torch._fused_adamw_(
+            adamw(
                 [self.weights[name] for name in names],
                 [gradients[name] for name in names],
                 [self.momentum[name] for name in names],
                 [self.variance[name] for name in names],
                 [],
-                [self.updates] * len(names),
+                list(self.updates.repeat(len(names)).unbind()),  # it adds 1 to each
+                fused=True,
                 lr=self.settings.lr * self.rate,
                 beta1=self.settings.betas[0],
                 beta2=self.settings.betas[1],
@@ -92,6 +96,7 @@ class Optimizer(torch.optim.AdamW):
                 grad_scale=divisor if self.settings.clip else None,
                 found_inf=1 - finite,
             )
+        self.updates += finite
 
     def _muon(self, gradients: dict[str, Tensor], finite: Tensor, divisor: Tensor) -> None:
         """Nesterov momentum on the pieces; then whole matrices, which the ranks put together."""
@@ -115,11 +120,12 @@ class Optimizer(torch.optim.AdamW):
         for shape, names in by_shape.items():
             stacked = torch.stack([whole[name] for name in names]).view(len(names), shape[0], -1)
             torch._foreach_copy_(
-                [whole[n] for n in names], orthogonalise(stacked).flatten(1).unbind()
+                [whole[n] for n in names],
+                orthogonalise(stacked, self.muon_dtype).flatten(1).unbind(),
             )
         if directions:
             weights = [self.weights[name] for name in own]
-            if decay := self.settings.lr * self.rate * self.settings.weight_decay:
-                torch._foreach_mul_(weights, 1 - decay * finite)
-            flat.mul_(finite)
-            torch._foreach_add_(weights, directions, alpha=-self.settings.muon_lr * self.rate)
+            if decay := self.settings.lr * self.settings.weight_decay:
+                torch._foreach_mul_(weights, 1 - decay * self.rate * finite)
+            flat.mul_(self.rate * finite)
+            torch._foreach_add_(weights, directions, alpha=-self.settings.muon_lr)

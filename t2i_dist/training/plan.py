@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from t2i_dist.config import Config
-from t2i_dist.data.loader import Batch
-from t2i_dist.errors import UserError
+from t2i_dist.data.batch import Batch
 from t2i_dist.methods.base import Method
 from t2i_dist.runtime import hardware
 from t2i_dist.runtime.world import World, part
@@ -20,6 +19,9 @@ CPU_ACTIVATIONS = 256 << 20  # bytes; larger micro-batches only fall out of the 
 GPU_ACTIVATIONS = 0.4  # of its memory
 # Compiling takes about a minute. It pays when a rank has this many bytes of activations ahead.
 WORTH_COMPILING = {"cpu": 5e11, "cuda": 2e13}
+# On a GPU it also saves about a millisecond a step, in kernels that are too small to fill it.
+STEPS_WORTH_COMPILING = 60_000
+STEPS_WORTH_CAPTURING = 200  # capturing and checking cost about as much as this many steps save
 TINY_SHARE = 128 * 28**2  # pixels a step, under which a GPU only waits for its host
 
 
@@ -28,14 +30,20 @@ class Plan:
     stage: int
     bf16: bool
     compile: bool
+    graph: bool  # steps are replayed as CUDA graphs
     parts: list[range]  # this rank's rows of the global batch, a range for each micro-batch
     weights: list[float]  # of each part's mean loss, given that DeepSpeed averages over ranks
+
+    @property
+    def rows(self) -> range:
+        return range(self.parts[0].start, self.parts[-1].stop)
 
     def describe(self, world: World) -> str:
         return (
             f"{world.size} {world.device.type.upper()} rank{'s' * (world.size > 1)}, "
             f"ZeRO stage {self.stage}, {'bf16' if self.bf16 else 'fp32'}"
             + ", compiled" * self.compile
+            + ", as a CUDA graph" * self.graph
             + f", {len(self.parts)} micro-batches a step" * (len(self.parts) > 1)
         )
 
@@ -61,17 +69,32 @@ def activation_bytes(method: Method, probe: Batch) -> float:
     return most / len(probe.images)
 
 
-def check_ranks(config: Config, ranks: int) -> None:
-    if config.train.batch_size < ranks:
-        raise UserError(
-            f"train.batch_size={config.train.batch_size} is the global batch, and leaves some of "
-            f"the {ranks} ranks without a sample. Raise it, or use fewer ranks."
-        )
-
-
 def _can_compile() -> bool:
     header = Path(sysconfig.get_path("include"), "Python.h")
     return bool(shutil.which(os.environ.get("CXX", "g++"))) and header.is_file()
+
+
+def _compiles(config: Config, world: World, stage: int, bf16: bool, bytes_a_sample: float) -> bool:
+    wanted, steps, gpu = config.engine.compile, config.train.steps, world.device.type == "cuda"
+    if wanted == "auto":
+        work = bytes_a_sample * config.train.batch_size * steps / world.size
+        long = work > WORTH_COMPILING[world.device.type] or (gpu and steps >= STEPS_WORTH_COMPILING)
+        # Stage 3 breaks the graph. In fp32 a CPU has no casts to fuse, and compiled code is slower.
+        wanted = long and stage < 3 and (bf16 or gpu)
+    able = all(world.gather(_can_compile()))
+    if config.engine.compile is True and not able:
+        world.say("There is no C++ compiler, or no Python.h, so the networks run uncompiled.")
+    return all(world.gather(wanted)) and able
+
+
+def _captures(config: Config, world: World, stage: int) -> bool:
+    """DeepSpeed waits for the device within a step of stage 3, which no graph can hold."""
+    able = world.device.type == "cuda" and stage < 3
+    if config.engine.graph is True and not able:
+        world.say("CUDA graphs need a GPU and a ZeRO stage under 3, so steps run without them.")
+    if config.engine.graph == "auto":
+        return able and config.train.steps >= STEPS_WORTH_CAPTURING
+    return able and config.engine.graph
 
 
 def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
@@ -90,21 +113,14 @@ def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
     count = max(world.gather(count))
     parts = [part(batch, world.rank * count + n, world.size * count) for n in range(count)]
     bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
-    wanted = config.engine.compile
-    if wanted == "auto":
-        work = bytes_a_sample * batch * config.train.steps / world.size
-        # Stage 3 breaks the graph. In fp32 a CPU has no casts to fuse, and compiled code is slower.
-        gains = stage < 3 and (bf16 or device.type == "cuda")
-        wanted = gains and work > WORTH_COMPILING[device.type]
-    compiles = wanted and all(world.gather(_can_compile()))
-    if config.engine.compile is True and not compiles:
-        world.say("There is no C++ compiler, or no Python.h, so the networks run uncompiled.")
-    return Plan(stage, bf16, compiles, parts, [len(rows) * world.size / batch for rows in parts])
+    compiles = _compiles(config, world, stage, bf16, bytes_a_sample)
+    weights = [len(rows) * world.size / batch for rows in parts]
+    return Plan(stage, bf16, compiles, _captures(config, world, stage), parts, weights)
 
 
-def advice(config: Config, world: World, size: int) -> str | None:
+def advice(config: Config, world: World, pixels: int) -> str | None:
     share = config.train.batch_size // world.size
-    if world.device.type != "cuda" or share * size**2 >= TINY_SHARE:
+    if world.device.type != "cuda" or share * pixels >= TINY_SHARE:
         return None
     return (
         f"Each GPU gets only {share} small images a step, and will mostly wait. "

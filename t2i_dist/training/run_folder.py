@@ -8,23 +8,28 @@ import yaml
 
 from t2i_dist.config import Config, flatten
 from t2i_dist.errors import UserError
-from t2i_dist.runs import model_file, recipes
+from t2i_dist.runs import recipes
+from t2i_dist.runs.checkpoint import Progress
+from t2i_dist.runs.layout import CHECKPOINTS, CONFIG, LOCK, MODEL, SAMPLES, TENSORBOARD
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
-from t2i_dist.training.checkpoints import Progress
 
-CONFIG = "config.yaml"
-CHECKPOINTS = "checkpoints"
-TENSORBOARD = "tensorboard"
-SAMPLES = "samples"
-SLURM_LOGS = "slurm"
 HEADER = "# Written by t2i-dist train.\n"
 
 # These change how a run is carried out or watched, and not what it learns. The data and the
 # teacher are compared by their contents.
 FREE = (
     *("engine.", "checkpoint.", "log.", "evaluate.", "sample."),
-    *("recipe", "teacher", "start_from", "run.dir", "data.dir", "data.stream", "data.workers"),
+    *(
+        "recipe",
+        "origin",
+        "teacher",
+        "start_from",
+        "run.dir",
+        "data.dir",
+        "data.stream",
+        "data.workers",
+    ),
     *("train.steps", "train.micro_batch"),
 )
 
@@ -41,7 +46,7 @@ def check_owner(folder: Path) -> None:
         return
     if any(folder.glob(f"{CHECKPOINTS}/step-*/rank-00000.safetensors")):
         return
-    for name in (CONFIG, CHECKPOINTS, TENSORBOARD, SAMPLES, model_file.NAME):
+    for name in (CONFIG, CHECKPOINTS, TENSORBOARD, SAMPLES, MODEL):
         if (folder / name).exists():
             raise UserError(f"{folder} is not a run, and has its own {name}. Change run.dir.")
 
@@ -51,7 +56,7 @@ def hold(folder: Path, world: World) -> Iterator[None]:
     def take() -> None:
         check_owner(folder)
         busy = f"Another job is training in {folder}. Wait for it, or change run.dir."
-        stack.enter_context(files.lock(folder / ".lock", busy=busy))
+        stack.enter_context(files.lock(folder / LOCK, busy=busy))
 
     with ExitStack() as stack:
         world.first(take)
@@ -60,7 +65,7 @@ def hold(folder: Path, world: World) -> Iterator[None]:
 
 def check_unused(folder: Path) -> None:
     """For a folder with no checkpoint: never start again over what a run has learned."""
-    if (folder / model_file.NAME).exists() or any(folder.glob(f"{CHECKPOINTS}/damaged-*")):
+    if (folder / MODEL).exists() or any(folder.glob(f"{CHECKPOINTS}/damaged-*")):
         raise UserError(
             f"{folder} holds a run, but no checkpoint to carry it on from.\n"
             "Restore its checkpoints, or start a new run in another run.dir."

@@ -10,27 +10,35 @@ import torch
 from t2i_dist.runtime import signals
 from t2i_dist.runtime.world import World
 
+LONGEST_SILENCE = 5.0  # seconds; slow steps are shown before `log.every` of them have passed
 
-class Verdict(NamedTuple):
+
+class Requests(NamedTuple):
     signals: tuple[signal.Signals, ...]  # that any rank has received
     save: bool
     log: bool
 
 
-class Watch:
+class Timers:
     def __init__(self, minutes: float, world: World) -> None:
         self.world, self.interval = world, 60 * minutes
         self.saved()
+        self.logged()
 
     def saved(self) -> None:
-        self.deadline = time.monotonic() + self.interval
+        self.next_save = time.monotonic() + self.interval
 
-    def poll(self, log: bool) -> Verdict:
+    def logged(self) -> None:
+        self.next_log = time.monotonic() + LONGEST_SILENCE
+
+    def poll(self) -> Requests:
         """One small exchange between the hosts. Only rank 0's clocks count."""
-        timers = [self.world.leads and due for due in (time.monotonic() >= self.deadline, log)]
+        timers = [
+            self.world.leads and time.monotonic() >= t for t in (self.next_save, self.next_log)
+        ]
         flags = [*timers, *(number in signals.received for number in signals.STOPS)]
         if self.world.size > 1:
             flags = self.world.add(torch.tensor(flags, dtype=torch.int32)).tolist()
         save, log, *seen = map(bool, flags)
         stops = tuple(compress(signals.STOPS, seen))
-        return Verdict(stops, save or bool(stops), log)
+        return Requests(stops, save or bool(stops), log)

@@ -1,118 +1,110 @@
-"""A run's method, batches and engines, put together from the start or from a checkpoint."""
+"""A run's method, loader and engines, put together from the start or from a checkpoint."""
 
+import gc
+import math
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from t2i_dist.config import Config
-from t2i_dist.data import prepared
-from t2i_dist.data.loader import Batch, Loader
-from t2i_dist.errors import UserError
-from t2i_dist.methods.base import Method
-from t2i_dist.runs import model_file
-from t2i_dist.runtime import files
+from t2i_dist.data.loader import Feed
+from t2i_dist.errors import explain
+from t2i_dist.runs import layout
+from t2i_dist.runs.checkpoint import Checkpoint, Progress
+from t2i_dist.runtime import graphs
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, plan, run_folder
-from t2i_dist.training.checkpoints import Checkpoint, Progress
+from t2i_dist.training import checkpoints, ema, export, plan, replay, setup, state
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
-from t2i_dist.training.latents import Latents
-from t2i_dist.training.review import Review, fixed_batches
+from t2i_dist.training.step import DirectStep, Step, StepInput
 
-CALIBRATION_PIXELS = 1024 * 32**2
 PROBE_SAMPLES = 4
-
-
-def _start_from(run: str, method: Method) -> None:
-    """Take over another model's networks, where this method trains one of the same name."""
-    trained = tuple(f"{phase.network}." for phase in method.phases)
-    own = method.state_dict()
-    taken = {k: v for k, v in model_file.read(Path(run)).weights.items() if k.startswith(trained)}
-    if not taken:
-        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
-    for name, tensor in taken.items():
-        if name not in own or own[name].shape != tensor.shape:
-            raise UserError(
-                f"start_from={run} does not fit this model, at {name}. "
-                "The two need the same model settings, image size and classes."
-            )
-    method.load_state_dict(taken, strict=False)
-
-
-def build_method(
-    config: Config, inputs: Inputs, device: torch.device, fresh: bool = True
-) -> Method:
-    """Unless it is `fresh`, the engines are about to load a checkpoint over it."""
-    method = inputs.blueprint.build(config.run.seed).to(device)
-    if inputs.teacher:
-        method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
-    if fresh:
-        size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.size**2))
-        with torch.no_grad():
-            [batch] = fixed_batches(inputs.data.train, config.data, method, size, 1, device)
-            method.calibrate(batch)
-        if config.start_from:
-            _start_from(config.start_from, method)
-    return method
-
-
-def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
-    data, settings, latents = inputs.data, config.data, None
-    if method.encode:
-        key = files.fingerprint([data.fingerprint, inputs.teacher_hash, settings.flip])[:12]
-        path = Path(config.run.dir) / f"latents-{key}.bin"
-        latents = Latents(path, method.encode, data.train, settings.flip, world)
-    loader = Loader(
-        data.train, settings, config.run.seed, config.train.batch_size, world.device, latents
-    )
-    resident = loader.fits if settings.stream == "auto" else not settings.stream
-    # A streamed set is too large to hash at each start; its images carry their own checksums.
-    unread = () if resident else (".tar", prepared.FEATURES)
-    with world.together():
-        names = [name for name in data.manifest["files"] if not name.endswith(unread)]
-        data.check(names[world.rank :: world.size])
-        if resident:
-            loader.keep_in_memory()
-    return loader
+WARM_UP_STEPS = 2  # the first compiles and tunes, and DeepSpeed allocates in the second too
+TRIAL_RATES = (0.2, 0.05, 0.4)  # far apart, so that a rate frozen into a graph shows
 
 
 class Trainer:
+    """Its steps are eager until `speed_up` has succeeded."""
+
     def __init__(
         self, config: Config, inputs: Inputs, saved: Checkpoint | None, world: World
     ) -> None:
         self.config, self.inputs, self.world = config, inputs, world
         self.folder = Path(config.run.dir)
+        if world.device.type == "cuda":
+            # Autograd ties DeepSpeed's gradient hooks to the stream on which they were made.
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(graphs.stream(world.device))
         with world.together():
-            self.method = build_method(config, inputs, world.device, fresh=not saved)
-        self.loader = build_loader(config, inputs, self.method, world)
+            self.method = setup.build_method(config, inputs, world.device, fresh=not saved)
+        self.loader = setup.build_loader(config, inputs, self.method, world)
         probe = self.loader.batch(1, range(PROBE_SAMPLES))
         self.plan = plan.make(config, world, plan.activation_bytes(self.method, probe))
-        self.engines = [
-            Engine(
-                self.method.get_submodule(phase.network),
-                phase,
-                config.optim,
-                self.plan,
-                world,
-                saved,
-            )
-            for phase in self.method.phases
-        ]
-        self.review = Review(config, inputs, self.method, self.engines, world)
+        self.engines = []
+        for phase in self.method.phases:
+            network = self.method.get_submodule(phase.network)
+            if saved:
+                state.load_weights(network, phase.network, saved)
+            self.engines.append(Engine(network, phase, config.optim, self.plan, world))
+            if saved:
+                state.load_sharded(self.engines[-1], saved)
+        self.run: Step = DirectStep(self.loader, self.engines)
+        self.gaps: dict[str, float] = {}  # between the fast step and an eager one
 
-    def step(self, step: int, batches: list[Batch], rate: float) -> dict[str, Tensor]:
-        """Each phase that is due, in order. The figures stay on the device."""
-        figures: dict[str, Tensor] = {}
-        for engine in self.engines:
-            if step % engine.phase.every == 0:
-                figures |= engine.step(batches, rate)
-        for engine in self.engines:
-            engine.update_average(step)
-        return figures
+    def step(self, step: int, feed: Feed, rate: float) -> dict[str, Tensor]:
+        """Each phase that is due, in order. The metrics stay on the device."""
+        rates = torch.tensor([rate, ema.weight_at(step, self.config.optim.ema)])
+        names, metrics, _ = self.run(StepInput(self._due(step), rates, feed))
+        return dict(zip(names, metrics.unbind(), strict=True))
+
+    def _due(self, step: int) -> tuple[bool, ...]:
+        return tuple(step % engine.phase.every == 0 for engine in self.engines)
+
+    def _variants(self, step: int, rate: float) -> list[StepInput]:
+        """An input of each kind that the run can meet, with the data of this step."""
+        cycle = math.lcm(*(engine.phase.every for engine in self.engines))
+        feeds = [self.loader.example(step, self.plan.rows, n) for n in self.loader.lengths]
+        patterns = dict.fromkeys(map(self._due, range(cycle)))
+        rates = torch.tensor([rate, 2 * rate])
+        return [StepInput(due, rates, feed) for due in patterns for feed in feeds]
+
+    def speed_up(self) -> str | None:
+        """Compile and capture the step as planned, check it, and put the state back as it was.
+
+        A collective. If it returns a reason why that failed, the trainer is of no further use.
+        """
+        if not (self.plan.compile or self.plan.graph):
+            return None
+        self.loader.fix_lengths()
+        eager = self.run
+        self.run = direct = DirectStep(self.loader, self.engines, self.plan.compile)
+        if self.plan.stage == 3:  # it has no graph, and its weights cannot be put back
+            return None
+        start, problem = replay.Snapshot(self.engines), None
+        try:
+            examples = self._variants(1, 0.01)
+            for given in examples * WARM_UP_STEPS:
+                direct(given)
+            if self.plan.graph:
+                self.run = replay.ReplayedStep(direct, examples)
+        except Exception as error:
+            if explain(error):
+                raise
+            problem = graphs.first_line(error)
+        if problem := next(filter(None, self.world.gather(problem)), None):
+            return problem
+        trials = [t for step, r in enumerate(TRIAL_RATES, 2) for t in self._variants(step, r)]
+        self.gaps = replay.gaps(self.run, eager, trials, self.engines)
+        start.restore()
+        return next(filter(None, self.world.gather(replay.mismatch(self.gaps))), None)
+
+    def close(self) -> None:
+        if isinstance(self.run, replay.ReplayedStep):
+            self.run.close()
 
     def save(self, step: int, seconds: float) -> None:
-        fragments = {k: v for engine in self.engines for k, v in engine.fragments().items()}
+        fragments = {k: v for engine in self.engines for k, v in state.fragments(engine).items()}
         progress = Progress(
             step=step,
             seconds=seconds,
@@ -120,10 +112,34 @@ class Trainer:
             data=self.inputs.data.fingerprint,
             teacher=self.inputs.teacher_hash,
         )
-        root = self.folder / run_folder.CHECKPOINTS
-        checkpoints.save(root, fragments, progress, self.config.checkpoint.keep, self.world)
+        checkpoints.save(self.folder, fragments, progress, self.config.checkpoint.keep, self.world)
         self.export(step)
 
+    def averaged(self) -> dict[str, Tensor]:
+        """Every trained network's EMA, as `state.averaged` gives it. A collective."""
+        return {k: v for engine in self.engines for k, v in state.averaged(engine).items()}
+
     def export(self, step: int) -> None:
-        model = self.review.model(step)
-        self.world.first(lambda: model.save(self.folder / model_file.NAME))
+        weights = self.averaged()
+
+        def write() -> None:
+            model = export.to_model_file(self.config, self.inputs, self.method, weights, step)
+            model.save(self.folder / layout.MODEL)
+
+        self.world.first(write)
+
+
+def build(config: Config, inputs: Inputs, saved: Checkpoint | None, world: World) -> Trainer:
+    """With the fastest step that passes its check."""
+    trainer = Trainer(config, inputs, saved, world)
+    if not (problem := trainer.speed_up()):
+        return trainer
+    kind = "CUDA graph" if trainer.plan.graph else "compiled step"
+    world.say(f"The {kind} failed, so steps run eagerly: {problem}")
+    trainer.close()
+    del trainer  # a failure may have left DeepSpeed in mid-step
+    gc.collect()
+    engine = config.engine.model_copy(update={"compile": False, "graph": False})
+    trainer = Trainer(config.model_copy(update={"engine": engine}), inputs, saved, world)
+    trainer.config = config  # checkpoints keep what the user asked for
+    return trainer

@@ -16,13 +16,15 @@ def test_arrays_bytes_and_files_of_the_right_size_are_unchanged(tmp_path, channe
     sample = SAMPLES[0]
     (tmp_path / "x.png").write_bytes(sample.png)
     for image in (sample.pixels, sample.png, tmp_path / "x.png"):
-        result = conform(image, 28, channels)
+        result = conform(image, (28, 28), channels)
         assert result.dtype == np.uint8
         assert np.array_equal(result, np.dstack([sample.pixels] * channels))
 
 
 def test_arrays_are_resized_like_files():
-    assert np.array_equal(conform(SAMPLES[0].pixels, 32, 3), conform(SAMPLES[0].png, 32, 3))
+    assert np.array_equal(
+        conform(SAMPLES[0].pixels, (32, 32), 3), conform(SAMPLES[0].png, (32, 32), 3)
+    )
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
@@ -31,14 +33,14 @@ def test_exif_orientation_is_applied(format, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encode(Image.fromarray(NOISE), format, exif=exif)
-    assert np.array_equal(conform(data, 8, 3), np.rot90(NOISE, turns))
+    assert np.array_equal(conform(data, (8, 8), 3), np.rot90(NOISE, turns))
 
 
 def test_a_large_sideways_photo_comes_out_upright():
     photo, exif = Image.new("RGB", (1200, 800), "blue"), Image.Exif()
     photo.paste("red", (0, 0, 600, 800))
     exif[0x0112] = 6
-    result = conform(encode(photo, "JPEG", exif=exif), 16, 3).astype(int)
+    result = conform(encode(photo, "JPEG", exif=exif), (16, 16), 3).astype(int)
     assert abs(result[:6] - (255, 0, 0)).max() < 5
     assert abs(result[10:] - (0, 0, 255)).max() < 5
 
@@ -72,21 +74,23 @@ def flat(mode, colour):
     ],
 )
 def test_every_mode_gives_its_visible_colour(image, options, colour):
-    assert (conform(encode(image, **options), 4, 3) == colour).all()
+    assert (conform(encode(image, **options), (4, 4), 3) == colour).all()
 
 
 def test_colour_becomes_luma():
-    assert (conform(encode(flat("RGB", "red")), 4, 1) == 76).all()
+    assert (conform(encode(flat("RGB", "red")), (4, 4), 1) == 76).all()
 
 
 @pytest.mark.parametrize("padding", [((3, 4), (0, 0), (0, 0)), ((0, 0), (5, 5), (0, 0))])
 def test_the_centre_is_kept(padding):
-    assert np.array_equal(conform(encode(Image.fromarray(np.pad(NOISE, padding))), 8, 3), NOISE)
+    assert np.array_equal(
+        conform(encode(Image.fromarray(np.pad(NOISE, padding))), (8, 8), 3), NOISE
+    )
 
 
 def test_fine_patterns_do_not_alias():
     board = (np.indices((100, 100)).sum(0) % 2 * 255).astype(np.uint8)
-    assert abs(conform(board, 28, 1) - 127.5).max() < 4
+    assert abs(conform(board, (28, 28), 1) - 127.5).max() < 4
 
 
 def claiming(width, height):
@@ -123,4 +127,4 @@ def test_bad_images_give_a_reason(tmp_path, data, reason):
     if data is not None:
         (tmp_path / "x.png").write_bytes(data)
     with pytest.raises(BadImage, match=f"^{reason}$"):
-        conform(tmp_path / "x.png", 8, 3)
+        conform(tmp_path / "x.png", (8, 8), 3)

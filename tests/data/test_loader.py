@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from t2i_dist import config
 from t2i_dist.data import order, prepared
-from t2i_dist.data.loader import Loader, choose, to_pixels
+from t2i_dist.data.batch import to_pixels
+from t2i_dist.data.loader import Loader, choose
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.runtime.world import part
-from t2i_dist.seeds import Noise
+from t2i_dist.seeds import StepNoise
 
 CPU = torch.device("cpu")
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -36,7 +37,7 @@ def test_a_set_sorted_by_class_is_well_shuffled_and_anew_each_epoch():
 @given(st.integers(1, 600), st.integers(1, 9))
 def test_noise_does_not_depend_on_the_split(batch, ranks):
     def draws(rows):
-        noise = Noise.for_step(3, 7, batch, rows, CPU)
+        noise = StepNoise(torch.from_numpy(order.keys(np.array(rows), 3)))
         return torch.cat([noise.normal(5), noise.uniform(2)], 1)
 
     parts = [rows for rank in range(ranks) if (rows := part(batch, rank, ranks))]
@@ -59,10 +60,10 @@ def test_batches_are_the_same_streamed_and_on_any_number_of_ranks(
     changes = {"flip": True, "caption_dropout": 0.2}
     reference = loader(tiny_data, True, **changes)
     steps, parts = range(5, 15), [part(30, rank, ranks) for rank in range(ranks)]
-    found = loader(tiny_data, resident, workers=workers, **changes).steps(steps, parts)
-    for step, batches in zip(steps, found, strict=True):
+    found = loader(tiny_data, resident, workers=workers, **changes)
+    for step, *feeds in zip(steps, *(found.feeds(steps, rows) for rows in parts), strict=True):
         whole = reference.batch(step, range(30))
-        for rows, batch in zip(parts, batches, strict=True):
+        for rows, batch in zip(parts, map(found.assemble, feeds), strict=True):
             assert torch.equal(batch.images, whole.images[rows])
             assert torch.equal(batch.labels, whole.labels[rows])
             assert torch.equal(batch.text.pooled, whole.text.pooled[rows])
@@ -104,5 +105,5 @@ def test_a_rank_reads_only_its_share_wherever_it_starts(tiny_data, monkeypatch):
         return read(path, offsets, lengths)
 
     monkeypatch.setattr(prepared, "read_spans", counting)
-    list(loader(tiny_data, False).steps(range(10**6, 10**6 + 4), [part(30, 1, 3)]))
+    list(loader(tiny_data, False).feeds(range(10**6, 10**6 + 4), part(30, 1, 3)))
     assert len(images) == 4 * 10

@@ -11,7 +11,7 @@ import jobs
 from data import layouts
 from t2i_dist.data import captioning, phrasings, sharding
 from t2i_dist.data.prepared import Prepared
-from t2i_dist.text.clip import TextEncoder
+from t2i_dist.text.clip import Clip
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,12 @@ def test_every_layout_gives_the_same_pixels_and_captions(tmp_path):
             jobs.command("prepare", write(tmp_path / name), "--out", tmp_path / f"{name}-out") == 0
         )
         data = Prepared(tmp_path / f"{name}-out")
-        found[name] = data.size, data.channels, contents(data.train), contents(data.test)
+        found[name] = (
+            data.shape.size,
+            data.shape.channels,
+            contents(data.train),
+            contents(data.test),
+        )
     first = next(iter(found.values()))
     assert (*first[:2], len(first[2]), len(first[3])) == (28, 1, 9, 3)
     assert [name for name, each in found.items() if each != first] == []
@@ -58,7 +63,7 @@ def test_plain_webdataset_reads_the_shards(tiny_data, digits):
         assert seal == {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
 
 
-@pytest.mark.parametrize(("owner", "step"), [(sharding, "_write_part"), (TextEncoder, "encode")])
+@pytest.mark.parametrize(("owner", "step"), [(sharding, "_write_part"), (Clip, "encode")])
 def test_an_interrupted_job_shows_nothing_and_then_ends_with_the_same_bytes(
     tmp_path, monkeypatch, owner, step
 ):
@@ -115,7 +120,7 @@ def test_one_colour_image_makes_the_set_colour(tmp_path):
         Image.new("L", (32, 32)).save(source / f"{number:03d}.png")
     assert jobs.command("prepare", source, "--out", tmp_path / "out") == 0
     data = Prepared(tmp_path / "out")
-    assert (data.size, data.channels, len(data.test)) == (32, 3, 15)
+    assert (data.shape.size, data.shape.channels, len(data.test)) == (32, 3, 15)
 
 
 def test_many_bad_images_are_an_error(tmp_path, capsys):

@@ -22,7 +22,7 @@ def test_each_layout_gives_the_same_set(tmp_path, layout):
     source = open_source(LAYOUTS[layout](tmp_path))
     records = pickle.loads(pickle.dumps(list(source.records())))
     found = [
-        (conform(r.image, SIZE, 1).tobytes(), r.captions, r.label, r.split, r.fault)
+        (conform(r.image, (SIZE, SIZE), 1).tobytes(), r.captions, r.label, r.split, r.fault)
         for r in records
     ]
     labelled = layout in LABELLED

@@ -27,7 +27,7 @@ def write_folder(folder, images, labels=None):
     return folder
 
 
-def figures(path):
+def metrics(path):
     scores = {k: v for k, v in json.loads(path.read_text()).items() if k in verdict.TITLES}
     return {
         (name, part): score[part] for name, score in scores.items() for part in ("mean", "real")
@@ -122,7 +122,7 @@ def test_scores_agree_on_one_two_and_three_ranks(trained, tmp_path, precision, t
             jobs.start(line, tmp_path, XDG_CACHE_HOME=str(tmp_path / f"cache{ranks}"))
         )
         assert output.count("Inception Score") == 1
-        found.append(figures(out))
+        found.append(metrics(out))
     assert len(found[0]) == 2 * 10
     assert found[1] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
     assert found[2] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
@@ -141,7 +141,7 @@ def test_the_order_of_images_moves_no_score(
             "--count",
             50,
         )
-        found.append(figures(tmp_path / "scores.json"))
+        found.append(metrics(tmp_path / "scores.json"))
     assert found[0] == found[1]
     assert scores["accuracy"]["mean"] > 0.9
     assert (scores["is"]["images"], scores["is"]["network"]) == (
@@ -173,7 +173,7 @@ def test_identical_images_give_finite_scores(
         tmp_path / "same", unseen_digits[0][:1].repeat(50, 0), [unseen_digits[1][0]] * 50
     )
     scores = evaluate(folder, "--data", tiny_data)
-    assert np.isfinite(list(figures(tmp_path / "scores.json").values())).all()
+    assert np.isfinite(list(metrics(tmp_path / "scores.json").values())).all()
     assert (scores["is"]["mean"], scores["recall"]["mean"]) == pytest.approx((1, 0))
     assert "classifier_recall" in scores["quality_bar"]["missed"]
 

@@ -27,7 +27,7 @@ def write_set():
 
 
 def write_run(recipe):
-    """Returns the image that the run makes, and the norms of its state after one more step."""
+    """Returns the image that the run makes."""
     extra = [f"teacher={jobs.TEACHERS[recipe]}"] if recipe in jobs.TEACHERS else []
     extra += ["engine.zero_stage=3", "log.samples_every=0"]
     arguments = jobs.train_arguments(recipe, "data", recipe, *extra, steps=2)
@@ -36,7 +36,7 @@ def write_run(recipe):
     if recipe != "autoencoder":
         [image] = t2i_dist.load(recipe, precision="fp32").generate("2")
         expected["image"] = np.array(image).tolist()
-    return expected | {"norms": jobs.norms_a_step_later(Path(recipe), Path("later", recipe))}
+    return expected
 
 
 def stored(entry):

@@ -11,34 +11,34 @@ from t2i_dist.config import Sampling
 from t2i_dist.data.loader import Batch
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Shape
-from t2i_dist.methods.flow import integrate
-from t2i_dist.models.dcgan import Judgement
+from t2i_dist.methods.samplers import adams_bashforth
+from t2i_dist.models.dcgan import Logits
 from t2i_dist.runs import recipes
-from t2i_dist.runs.model_file import Blueprint
-from t2i_dist.seeds import Noise
+from t2i_dist.runs.model_file import ModelSpec
+from t2i_dist.seeds import StepNoise
 from t2i_dist.text.features import Text
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SAMPLING = Sampling(steps=2, guidance=2, discriminator_guidance=1)
 
 
-def blueprint(recipe, shape, *extra):
+def spec(recipe, shape, *extra):
     teacher = jobs.TEACHERS.get(recipe)
     config = recipes.resolve(recipe, [*jobs.TINY[recipe], *extra, *["teacher=x"] * bool(teacher)])
-    return Blueprint(
+    return ModelSpec(
         method=config.method,
         model=config.model,
         shape=shape,
         sample=config.sample,
-        teacher=teacher and blueprint(teacher, shape),
+        teacher=teacher and spec(teacher, shape),
     )
 
 
 def batch_for(shape, device, count=3):
     features = torch.randn(count, 6, 512, generator=torch.Generator().manual_seed(0)).half()
     text = Text(features, torch.ones(count, 5, dtype=torch.bool)).to(device)
-    noise = Noise.for_step(0, 1, count, range(count), device)
-    images = noise.image(shape.channels, shape.size).clamp(-1, 1)
+    noise = StepNoise(torch.arange(2 * count, device=device).view(-1, 2) * 2**20)
+    images = noise.image(*shape.image).clamp(-1, 1)
     return Batch(
         images,
         text,
@@ -61,7 +61,7 @@ def exercise(method, batch):
 
 
 def test_the_tests_cover_every_method():
-    assert {blueprint(recipe, Shape(28, 1, ())).method for recipe in jobs.METHODS} == METHODS.keys()
+    assert {spec(recipe, Shape(28, 28, 1, ())).method for recipe in jobs.METHODS} == METHODS.keys()
 
 
 class OneDevice(TorchDispatchMode):
@@ -76,9 +76,9 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("recipe", jobs.METHODS)
 def test_no_tensor_is_made_on_the_wrong_device(recipe, device):
-    shape = Shape(28, 1, ("a", "b"))
+    shape = Shape(28, 28, 1, ("a", "b"))
     method, batch = (
-        blueprint(recipe, shape).build().to(device),
+        spec(recipe, shape).build().to(device),
         batch_for(shape, torch.device(device), 4),
     )
     with OneDevice():
@@ -87,13 +87,14 @@ def test_no_tensor_is_made_on_the_wrong_device(recipe, device):
 
 
 @pytest.mark.parametrize(
-    ("size", "channels"), [(17, 3), (28, 3), (32, 1), (64, 3), (128, 1), (128, 3)]
+    ("height", "width", "channels"),
+    [(17, 17, 3), (28, 19, 3), (32, 32, 1), (64, 64, 3), (40, 128, 1), (128, 128, 3)],
 )
 @pytest.mark.parametrize("recipe", jobs.METHODS)
-def test_size_and_channels_come_from_the_data(recipe, size, channels):
-    shape = Shape(size, channels, ("a",) if size % 64 else (), captioned=size != 28)
-    untrained, images = exercise(blueprint(recipe, shape).build(), batch_for(shape, CPU, 2))
-    assert (untrained, images.shape) == ([], (2, channels, size, size))
+def test_size_and_channels_come_from_the_data(recipe, height, width, channels):
+    shape = Shape(height, width, channels, ("a",) if height % 64 else (), captioned=height != 28)
+    untrained, images = exercise(spec(recipe, shape).build(), batch_for(shape, CPU, 2))
+    assert (untrained, images.shape) == ([], (2, channels, height, width))
     assert images.isfinite().all()
 
 
@@ -109,26 +110,26 @@ def test_size_and_channels_come_from_the_data(recipe, size, channels):
     ],
 )
 def test_variants_train_all_their_weights(recipe, change):
-    shape = Shape(28, 1, ("a", "b"))
-    untrained, images = exercise(blueprint(recipe, shape, change).build(), batch_for(shape, CPU))
+    shape = Shape(28, 28, 1, ("a", "b"))
+    untrained, images = exercise(spec(recipe, shape, change).build(), batch_for(shape, CPU))
     assert (untrained, images.shape) == ([], (3, 1, 28, 28))
 
 
 @pytest.mark.parametrize("captioned", [False, True])
 def test_images_teach_the_reader_only_where_captions_say_more_than_labels(captioned):
-    shape = Shape(28, 1, ("a", "b"), captioned)
-    method = blueprint("diffusion", shape).build().requires_grad_()
-    torch.nn.init.ones_(method.unet.network.head.weight)  # at zero it passes nothing back
+    shape = Shape(28, 28, 1, ("a", "b"), captioned)
+    method = spec("diffusion", shape).build().requires_grad_()
+    torch.nn.init.ones_(method.backbone.head.weight)  # at zero it passes nothing back
     method.loss(batch_for(shape, CPU))["flow"].backward()
-    gradient = method.unet.reader.narrow.weight.grad
+    gradient = method.denoiser.reader.narrow.weight.grad
     assert (gradient is not None and bool(gradient.any())) == captioned
 
 
 def test_a_student_starts_as_its_teacher_and_sharper_where_pixels_are_extreme():
-    shape = Shape(28, 1, ())
-    method, batch = blueprint("distill", shape).build(), batch_for(shape, CPU)
+    shape = Shape(28, 28, 1, ())
+    method, batch = spec("distill", shape).build(), batch_for(shape, CPU)
     batch.images.fill_(0.5)[:, :, :7] = -1
-    method.teacher.unet.network.mean.fill_(0.25)  # all that an untrained U-Net draws
+    method.teacher.backbone.mean.fill_(0.25)  # all that an untrained U-Net draws
     method.calibrate(batch)
     images = method.sample(batch.text, batch.empty, batch.noise, SAMPLING)
     torch.testing.assert_close(images, torch.full_like(images, math.tanh(0.25 * (1.2 + 1.6 / 4))))
@@ -141,14 +142,16 @@ def test_the_flow_sampler_carries_noise_to_a_gaussian():
         return mean + (1 - t) * std**2 / ((1 - t) ** 2 * std**2 + t**2) * (x - (1 - t) * mean)
 
     noise = torch.linspace(-2, 2, 9)
-    coarse, fine = ((integrate(exact, noise, n) - mean - std * noise).abs().max() for n in (16, 64))
+    coarse, fine = (
+        (adams_bashforth(exact, noise, n) - mean - std * noise).abs().max() for n in (16, 64)
+    )
     assert coarse < 0.02
     assert fine < coarse / 10  # second order
 
 
 def test_the_score_sampler_draws_from_a_gaussian():
-    shape, mean, std = Shape(28, 1, ()), 0.4, 0.2
-    method = blueprint("paper-diffusion", shape).build()
+    shape, mean, std = Shape(28, 28, 1, ()), 0.4, 0.2
+    method = spec("paper-diffusion", shape).build()
     assert float(method.std(torch.ones(1))) == pytest.approx(math.sqrt(624 / (2 * math.log(25))))
     method.unet.forward = lambda x, t, *_: (
         method.std(t) * (mean - x) / (std**2 + method.std(t) ** 2)
@@ -159,11 +162,11 @@ def test_the_score_sampler_draws_from_a_gaussian():
 
 
 def test_discriminator_guidance_moves_samples_towards_what_it_calls_real():
-    shape = Shape(28, 1, ())
-    method = blueprint("guide", shape).build()
+    shape = Shape(28, 28, 1, ())
+    method = spec("guide", shape).build()
     # Bright is real.
-    method.discriminator.forward = lambda x, *_: Judgement(0.05 * x.sum((1, 2, 3)), None, None)
-    method.teacher.denoiser = lambda *_: lambda x, t: (1 - t) * x / 2
+    method.discriminator.forward = lambda x, *_: Logits(0.05 * x.sum((1, 2, 3)), None, None)
+    method.teacher.guided = lambda *_: lambda x, t: (1 - t) * x / 2
 
     def brightness(strength):
         batch, sampling = batch_for(shape, CPU), Sampling(steps=16, discriminator_guidance=strength)

@@ -47,7 +47,9 @@ def test_a_convolution_and_its_transpose_as_products_equal_torchs(side, stride):
     x, extra = random(2, 4, side, side), (side - 3) % stride
     small = F.conv2d(x, down.weight.permute(0, 3, 1, 2), stride=stride)
     expected = F.conv_transpose2d(small, up.weight.permute(0, 3, 1, 2), None, stride, 0, extra)
-    assert_same_values_and_gradients(up(down(x), side), expected, [x, down.weight, up.weight])
+    assert_same_values_and_gradients(
+        up(down(x), (side, side)), expected, [x, down.weight, up.weight]
+    )
 
 
 @pytest.mark.parametrize("groups", [1, 4, 8])

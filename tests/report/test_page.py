@@ -14,7 +14,7 @@ def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, t
     )
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert set(events.Tags()["scalars"]) >= {
-        *("loss/flow", "learning_rate", "gradient_norm/unet", "speed/images_per_second"),
+        *("loss/flow", "learning_rate", "gradient_norm/denoiser", "speed/images_per_second"),
         *("memory/gib", "held_out/loss", "scores/accuracy"),
     }
     assert [event.step for event in events.Scalars("scores/accuracy")] == [3, 6]

@@ -9,7 +9,7 @@ from t2i_dist import UserError
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
 from t2i_dist.runtime import weights
-from t2i_dist.text.clip import TOKENS_A_BATCH, TextEncoder
+from t2i_dist.text.clip import TOKENS_A_BATCH, Clip
 from t2i_dist.text.features import TOKEN_BLOCK
 from t2i_dist.text.prompts import Prompts
 from t2i_dist.text.tree import Tree
@@ -43,7 +43,7 @@ def test_cached_features_equal_open_clips(reference, tiny_data):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_any_caption_equals_open_clips(reference, device):
-    encoder = TextEncoder(torch.device(device))
+    encoder = Clip(torch.device(device))
     captions = ["7", "wow!!! a café, 七", "word " * 75, "word " * 76]
     tokens, cut = zip(*map(encoder.tokenize, captions), strict=True)
     found = encoder.encode(tokens)
@@ -54,7 +54,7 @@ def test_any_caption_equals_open_clips(reference, device):
 
 def test_captions_that_begin_alike_equal_open_clips_in_any_batches(reference, monkeypatch):
     captions = ["a red 7", "a red", "", "a red 7", "red 7", "a blue 7", "a <end_of_text> red"]
-    encoder = TextEncoder(CPU)
+    encoder = Clip(CPU)
     tokens = [encoder.tokenize(caption)[0] for caption in captions]
     together = encoder.encode(tokens)
     assert_open_clips(reference, captions, together)
@@ -80,7 +80,7 @@ def test_image_vectors_equal_open_clips(reference, digits):
 
 def test_only_a_new_prompt_loads_clip_and_a_cut_one_is_said_each_time():
     prompts = ["a prompt for the cache", "long " * 100]
-    first, second = Prompts(CPU, {}), Prompts(CPU, {})
+    first, second = Prompts(Clip.spec, CPU, {}), Prompts(Clip.spec, CPU, {})
     with pytest.warns(UserWarning, match="was cut"):
         encoded = first.features(prompts)
     with pytest.warns(UserWarning, match="was cut"):

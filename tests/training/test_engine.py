@@ -9,7 +9,7 @@ import jobs
 import plain
 from t2i_dist.runs import recipes
 from t2i_dist.runtime import world
-from t2i_dist.training import loop, plan
+from t2i_dist.training import plan, preflight, state
 from t2i_dist.training.trainer import Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -29,15 +29,13 @@ def ranks():
 def build(ranks, overrides, tmp_path):
     def get(recipe, *extra):
         config = recipes.resolve(recipe, overrides(recipe, tmp_path, *extra))
-        return Trainer(config, loop.check(config, 1), None, ranks)
+        return Trainer(config, preflight.check(config, 1), None, ranks)
 
     return get
 
 
 def take_step(trainer, step=1):
-    return trainer.step(
-        step, [trainer.loader.batch(step, rows) for rows in trainer.plan.parts], 1.0
-    )
+    return trainer.step(step, trainer.loader.feed(step, trainer.plan.rows), 1.0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -89,7 +87,7 @@ class Recorder(TorchDispatchMode):
 def test_convolutions_run_channels_last_in_bf16_under_fused_adamw(recipe, stage, device, build):
     trainer = build(recipe, f"engine.zero_stage={stage}", "engine.precision=bf16")
     with Recorder() as recorder:
-        figures = take_step(trainer)
+        metrics = take_step(trainer)
     convolutions = [args[:2] for name, args in recorder.calls if name == "convolution"]
     assert len(convolutions) >= 4
     for tensor in (tensor for pair in convolutions for tensor in pair):
@@ -97,7 +95,7 @@ def test_convolutions_run_channels_last_in_bf16_under_fused_adamw(recipe, stage,
     fused = [args[0] for name, args in recorder.calls if name == "_fused_adamw_"]
     assert len(fused) == len(trainer.engines)
     assert {weight.dtype for weights in fused for weight in weights} == {torch.float32}
-    assert {(v.dtype, bool(v.isfinite())) for v in figures.values()} == {(torch.float32, True)}
+    assert {(v.dtype, bool(v.isfinite())) for v in metrics.values()} == {(torch.float32, True)}
 
 
 class SyncCounter(TorchFunctionMode):
@@ -140,10 +138,10 @@ def test_a_step_makes_no_cuda_sync(recipe, build):
     take_step(trainer)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = take_step(trainer, 2)
+        metrics = take_step(trainer, 2)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(value.is_cuda for value in figures.values())
+    assert all(value.is_cuda for value in metrics.values())
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -151,16 +149,23 @@ def test_a_step_makes_no_cuda_sync(recipe, build):
 def test_a_step_that_is_not_finite_changes_nothing(recipe, stage, build):
     trainer = build(recipe, f"engine.zero_stage={stage}")
 
-    def state():
-        fragments = {k: v for engine in trainer.engines for k, v in engine.fragments().items()}
+    def held():
+        fragments = {k: v for engine in trainer.engines for k, v in state.fragments(engine).items()}
         return {name: fragment.values.clone() for name, fragment in fragments.items()}
 
     take_step(trainer)
-    before, batch = state(), trainer.loader.batch(2, range(10))
-    batch.images[3, 0, 5, 5] = torch.nan
-    figures = trainer.step(2, [batch], 1.0)
-    after = state()
-    assert not any(v.isfinite() for name, v in figures.items() if name.startswith("gradient_norm"))
+    before, assemble = held(), trainer.run.assemble
+
+    def spoilt(feed):
+        batch = assemble(feed)
+        batch.images[3, 0, 5, 5] = torch.nan
+        return batch
+
+    trainer.run.assemble = spoilt
+    metrics = take_step(trainer, 2)
+    trainer.run.assemble = assemble
+    after = held()
+    assert not any(v.isfinite() for name, v in metrics.items() if name.startswith("gradient_norm"))
     assert all(tensor.isfinite().all() for tensor in after.values())
     for name in before:
         if not name.startswith("average") and "running" not in name and "tracked" not in name:
@@ -185,7 +190,7 @@ def test_the_average_follows_its_closed_form(build):
         take_step(trainer, step)
         history.append(engine.parameters[name].detach().clone())
     expected = history[0] / 6 + history[1] / 3 + history[2] / 2
-    torch.testing.assert_close(engine.averaged()[f"unet.{name}"], expected)
+    torch.testing.assert_close(state.averaged(engine)[f"denoiser.{name}"], expected)
 
 
 def test_a_batch_that_does_not_fit_is_accumulated(build, monkeypatch):
@@ -227,5 +232,5 @@ def test_compiled_updates_equal_plain_pytorchs(device, ranks, overrides, tmp_pat
 
 def test_a_tiny_share_of_a_gpu_points_to_the_large_recipes():
     gpus = world.World(torch.device("cuda"), size=8)
-    assert "diffusion-a100" in plan.advice(recipes.resolve("diffusion"), gpus, 28)
-    assert plan.advice(recipes.resolve("diffusion-a100"), gpus, 28) is None
+    assert "diffusion-a100" in plan.advice(recipes.resolve("diffusion"), gpus, 28**2)
+    assert plan.advice(recipes.resolve("diffusion-a100"), gpus, 28**2) is None

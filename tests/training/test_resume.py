@@ -9,7 +9,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jobs
-from t2i_dist.training import loop
+from t2i_dist.training import state
+from t2i_dist.training.trainer import Trainer
 
 STEPS = 9
 
@@ -97,18 +98,20 @@ def test_a_moved_dcgan_keeps_its_state_and_its_data_order(overrides, tmp_path, m
         ]
 
     jobs.finish(faulty(2, arguments("run", 3), "TERM step=3 rank=0"), None)
-    saved, seen, step = jobs.state(tmp_path / "run"), {}, loop.Trainer.step
+    saved, seen, step = jobs.state(tmp_path / "run"), {}, Trainer.step
 
-    def spy(trainer, number, batches, rate):
+    def spy(trainer, number, feed, rate):
         if number == 4:
-            fragments = {k: v for engine in trainer.engines for k, v in engine.fragments().items()}
+            fragments = {
+                k: v for engine in trainer.engines for k, v in state.fragments(engine).items()
+            }
             seen[trainer.folder.name] = {
                 k: v.values.flatten().clone() for k, v in fragments.items()
             }
-            seen[trainer.folder.name, "images"] = batches[0].images
-        return step(trainer, number, batches, rate)
+            seen[trainer.folder.name, "images"] = trainer.loader.assemble(feed).images
+        return step(trainer, number, feed, rate)
 
-    monkeypatch.setattr(loop.Trainer, "step", spy)
+    monkeypatch.setattr(Trainer, "step", spy)
     assert (
         jobs.command("train", *arguments("run", 2))
         == jobs.command("train", *arguments("new", 0))

@@ -1,0 +1,59 @@
+"""Solvers that carry noise to an image. They call a function, and know nothing of networks."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from t2i_dist.config import Sampling
+from t2i_dist.seeds import Noise
+
+type Denoiser = Callable[[Tensor, float], Tensor]
+"""From a noisy image and its time, between 0 and 1, to the clean image."""
+
+
+def classifier_free(conditional: Denoiser, negative: Denoiser, sampling: Sampling) -> Denoiser:
+    """Guidance within `guided_times` only (Kynkäänniemi et al., 2024).
+
+    At higher noise it would cost variety, and at lower noise it changes nothing but the cost.
+    """
+    first, last = sampling.guided_times
+    half = 0.5 / sampling.steps
+
+    def denoise(x: Tensor, time: float) -> Tensor:
+        clean = conditional(x, time)
+        # A step gets the share of guidance that its stretch of time has in the interval.
+        share = (min(last, time + half) - max(first, time - half)) / (2 * half)
+        if sampling.guidance == 1 or share <= 0:
+            return clean
+        return clean.lerp(negative(x, time), (1 - sampling.guidance) * share)
+
+    return denoise
+
+
+def adams_bashforth(denoise: Denoiser, x: Tensor, steps: int) -> Tensor:
+    """Solves the flow's ODE from t = 1 to 0, to second order, with one call a step."""
+    previous = None
+    for time, following in pairwise(1 - step / steps for step in range(steps + 1)):
+        velocity = (x - denoise(x, time)) / time
+        slope = velocity if previous is None else previous.lerp(velocity, 1.5)
+        x, previous = x + (following - time) * slope, velocity
+    return x
+
+
+def euler_maruyama(
+    score: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    noise: Noise,
+    sigma: float,
+    steps: int,
+    last: float,
+) -> Tensor:
+    """Reverses dx = σ^t dw from t = 1 to `last`. The last step adds no noise."""
+    stride = (1 - last) / max(1, steps - 1)
+    for time in torch.linspace(1, last, steps, device=x.device):
+        diffusion = sigma**time
+        mean = x + diffusion**2 * score(x, time) * stride
+        x = mean + diffusion * stride**0.5 * noise.image(*x.shape[1:])
+    return mean

@@ -1,0 +1,36 @@
+"""The names in a run's folder. It imports nothing slow."""
+
+import re
+from pathlib import Path
+
+CONFIG = "config.yaml"
+MODEL = "model.safetensors"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
+SAMPLES = "samples"
+SLURM_LOGS = "slurm"
+SCORES = ".scores.json"  # a name that no --json will have
+LOCK = ".lock"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Those that were completed, oldest first."""
+    found = (run / CHECKPOINTS).glob("step-*")
+    return sorted((path for path in found if re.fullmatch(r"step-\d{8,}", path.name)), key=step_of)
+
+
+def last_step(run: Path) -> int:
+    """Of the newest checkpoint, or 0."""
+    return max(map(step_of, checkpoint_folders(run)), default=0)
+
+
+def preview(run: Path, step: int) -> Path:
+    return run / SAMPLES / f"{step_name(step)}.png"

@@ -1,0 +1,98 @@
+"""A run's method with its first weights, and its loader."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from t2i_dist.config import Config, Data
+from t2i_dist.data import prepared
+from t2i_dist.data.batch import Batch
+from t2i_dist.data.latents import Latents
+from t2i_dist.data.loader import Loader
+from t2i_dist.data.prepared import Split
+from t2i_dist.errors import UserError
+from t2i_dist.methods.base import Method
+from t2i_dist.runs import model_file
+from t2i_dist.runtime import files
+from t2i_dist.runtime.world import World
+from t2i_dist.training.inputs import Inputs
+
+CALIBRATION_PIXELS = 1024 * 32**2
+
+
+def fixed_batches(
+    split: Split, settings: Data, method: Method, size: int, count: int, device: torch.device
+) -> Iterator[Batch]:
+    """The same for every seed, with the run's mix of captions, and encoded if the method asks.
+
+    No caption is dropped, and no image mirrored.
+    """
+    loader = Loader(split, Data(bare_labels=settings.bare_labels), 0, size, device)
+    for step in range(1, count + 1):
+        batch = loader.batch(step, range(size))
+        yield replace(batch, images=method.encode(batch.images)) if method.encode else batch
+
+
+def _start_from(run: str, method: Method, inputs: Inputs) -> None:
+    """Take over another model's networks, where this method trains one of the same name."""
+    trained = tuple(f"{phase.network}." for phase in method.phases)
+    own = method.state_dict()
+    source = model_file.read(Path(run))
+    source.metadata.spec.shape.text.require(inputs.spec.shape.text, f"start_from={run}", "the set")
+    taken = {k: v for k, v in source.weights.items() if k.startswith(trained)}
+    if not taken:
+        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
+    for name, tensor in taken.items():
+        if name not in own or own[name].shape != tensor.shape:
+            raise UserError(
+                f"start_from={run} does not fit this model, at {name}. "
+                "The two need the same model settings, image size and classes."
+            )
+    method.load_state_dict(taken, strict=False)
+
+
+def build_method(
+    config: Config, inputs: Inputs, device: torch.device, fresh: bool = True
+) -> Method:
+    """Unless it is `fresh`, other weights are about to be loaded over it."""
+    method = inputs.spec.build(config.run.seed).to(device)
+    if inputs.teacher:
+        method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
+    if fresh:
+        size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.shape.pixels))
+        with torch.no_grad():
+            [batch] = fixed_batches(inputs.data.train, config.data, method, size, 1, device)
+            method.calibrate(batch)
+        if config.start_from:
+            _start_from(config.start_from, method, inputs)
+    return method
+
+
+def _latents_path(config: Config, inputs: Inputs) -> Path:
+    """In the set's folder, for all runs to share, unless that is read-only."""
+    codec = inputs.teacher_hash or [config.model, config.run.seed]
+    key = files.fingerprint([inputs.data.fingerprint, config.method, codec, config.data.flip])
+    folder = inputs.data.folder if os.access(inputs.data.folder, os.W_OK) else Path(config.run.dir)
+    return folder / f"latents-{key[:16]}.bin"
+
+
+def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
+    data, settings, latents = inputs.data, config.data, None
+    if method.encode:
+        path = world.first(lambda: _latents_path(config, inputs))
+        latents = Latents(path, method.encode, data.train, settings.flip, world)
+    loader = Loader(
+        data.train, settings, config.run.seed, config.train.batch_size, world.device, latents
+    )
+    with world.together():
+        resident = loader.fits if settings.stream == "auto" else not settings.stream
+        # A streamed set is too large to hash first, so records are checked as they are read.
+        unread = () if resident else (".tar", prepared.FEATURES)
+        names = [name for name in data.manifest["files"] if not name.endswith(unread)]
+        data.check(names[world.rank :: world.size])
+        if resident:
+            loader.keep_in_memory()
+    return loader
