@@ -153,7 +153,7 @@ class Loader:
 
     def batch(self, step: int, rows: range) -> Batch:
         feed = self.feed(step, rows)
-        return self.assemble(Feed(*(hardware.upload(part.numpy(), self.device) for part in feed)))
+        return self.assemble(Feed(*(hardware.upload(part, self.device) for part in feed)))
 
     def _positions(self, step: int, rows: range) -> np.ndarray:
         return (step - 1) * self.global_batch + np.arange(rows.start, rows.stop)

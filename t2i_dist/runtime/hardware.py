@@ -47,9 +47,9 @@ def inference_batch(device: torch.device, pixels: int) -> int:
     return max(1, PIXELS_A_BATCH[device.type] // pixels)
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
+def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for its queue, as a copy from unpinned memory would."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    tensor = torch.as_tensor(array).contiguous()
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

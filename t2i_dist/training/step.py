@@ -53,7 +53,7 @@ class DirectStep:
         self.losses = [_compile(e.phase.loss) if compiled else e.phase.loss for e in engines]
 
     def __call__(self, given: StepInput) -> StepOutput:
-        tensors = (hardware.upload(tensor.numpy(), self.device) for tensor in given.tensors)
+        tensors = (hardware.upload(tensor, self.device) for tensor in given.tensors)
         return self.run(given.due, *tensors)
 
     def run(self, due: tuple[bool, ...], rates: Tensor, *feed: Tensor) -> StepOutput:
