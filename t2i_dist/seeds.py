@@ -61,7 +61,12 @@ class StepNoise(Noise):
         return top.add_(0.5).mul_(2.0**-UNIFORM_BITS).view(len(self.keys), *shape)
 
     def normal(self, *shape: int) -> Tensor:
-        return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+        """By the Box-Muller transform, which makes two from each pair of uniform numbers."""
+        count = math.prod(shape)
+        first, second = self.uniform(2, -(-count // 2)).unbind(1)
+        radius, angle = (-2 * first.log()).sqrt(), 2 * math.pi * second
+        both = torch.cat([radius * angle.cos(), radius * angle.sin()], 1)
+        return both[:, :count].reshape(len(self.keys), *shape)
 
 
 class ImageNoise(Noise):
