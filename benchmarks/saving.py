@@ -5,6 +5,7 @@ from statistics import median
 
 from benchmarks.trainers import fresh_trainer, take_step
 from t2i_dist.runtime import world
+from t2i_dist.training import saving
 
 if __name__ == "__main__":
     with world.join() as ranks:
@@ -15,7 +16,7 @@ if __name__ == "__main__":
                     began = time.perf_counter()
                     take_step(trainer, step)
                     steps.append(time.perf_counter() - began)
-                    trainer.save(step, 0)
+                    saving.save(trainer, step, 0)
                     saves.append(time.perf_counter() - began - steps[-1])
             intervals = trainer.config.checkpoint
             between = min(intervals.every * median(steps), 60 * intervals.minutes)

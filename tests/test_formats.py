@@ -18,7 +18,7 @@ import t2i_dist
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.runs import model_file, recipes
 from t2i_dist.runtime import world
-from t2i_dist.training import checkpoints, preflight
+from t2i_dist.training import checkpoints, preflight, saving
 from t2i_dist.training.trainer import Trainer
 
 
@@ -66,5 +66,5 @@ def test_a_stored_checkpoint_loads_bit_for_bit(stored, recipe, tmp_path, monkeyp
     config = recipes.resolve(f"{recipe}/config.yaml", [f"run.dir={tmp_path}"])
     with world.join() as ranks:
         saved, _ = checkpoints.newest(stored / recipe, ranks)
-        Trainer(config, preflight.check(config, 1), saved, ranks).save(2, 0)
+        saving.save(Trainer(config, preflight.check(config, 1), saved, ranks), 2, 0)
     torch.testing.assert_close(jobs.state(tmp_path), jobs.state(stored / recipe), rtol=0, atol=0)

@@ -8,7 +8,7 @@ from t2i_dist.errors import UserError, is_out_of_memory
 from t2i_dist.runs import layout, model_file
 from t2i_dist.runtime import signals
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, plan, preflight, run_folder
+from t2i_dist.training import checkpoints, plan, preflight, run_folder, saving
 from t2i_dist.training.inputs import Inputs, ensure_default_data
 from t2i_dist.training.loop import Stops, run_steps
 from t2i_dist.training.monitor import Monitor
@@ -47,7 +47,7 @@ def _train(config: Config, inputs: Inputs, world: World) -> Stops:
             world.say(
                 f"train.steps rose from {before:,}: the rate now follows the longer schedule."
             )
-        trainer.export(done)
+        saving.export_model(trainer, done)
     del saved  # which holds its shards open
     signals.listen()
     with closing(trainer), closing(Monitor(config, world, done, seconds)) as monitor:

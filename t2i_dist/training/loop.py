@@ -3,6 +3,7 @@
 import signal
 
 from t2i_dist.config import Config
+from t2i_dist.training import saving
 from t2i_dist.training.health import Health
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.stopping import Timers
@@ -34,7 +35,7 @@ def run_steps(trainer: Trainer, monitor: Monitor, done: int) -> Stops:
             health.check(monitor.flush(step), saving=save)
             timers.logged()
         if save:
-            trainer.save(step, monitor.seconds)
+            saving.save(trainer, step, monitor.seconds)
             timers.saved()
         if due and not asked.signals:
             validator.validate(step, monitor)

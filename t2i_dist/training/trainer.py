@@ -10,11 +10,10 @@ from torch import Tensor
 from t2i_dist.config import Config
 from t2i_dist.data.loader import Feed
 from t2i_dist.errors import explain
-from t2i_dist.runs import layout
-from t2i_dist.runs.checkpoint import Checkpoint, Progress
+from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runtime import graphs
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, ema, export, plan, replay, setup, state
+from t2i_dist.training import ema, plan, replay, setup, state
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.step import DirectStep, Step, StepInput
@@ -103,30 +102,9 @@ class Trainer:
         if isinstance(self.run, replay.ReplayedStep):
             self.run.close()
 
-    def save(self, step: int, seconds: float) -> None:
-        fragments = {k: v for engine in self.engines for k, v in state.fragments(engine).items()}
-        progress = Progress(
-            step=step,
-            seconds=seconds,
-            config=self.config.model_dump(mode="json"),
-            data=self.inputs.data.fingerprint,
-            teacher=self.inputs.teacher_hash,
-        )
-        checkpoints.save(self.folder, fragments, progress, self.config.checkpoint.keep, self.world)
-        self.export(step)
-
     def averaged(self) -> dict[str, Tensor]:
         """Every trained network's EMA, as `state.averaged` gives it. A collective."""
         return {k: v for engine in self.engines for k, v in state.averaged(engine).items()}
-
-    def export(self, step: int) -> None:
-        weights = self.averaged()
-
-        def write() -> None:
-            model = export.to_model_file(self.config, self.inputs, self.method, weights, step)
-            model.save(self.folder / layout.MODEL)
-
-        self.world.first(write)
 
 
 def build(config: Config, inputs: Inputs, saved: Checkpoint | None, world: World) -> Trainer:
