@@ -38,6 +38,7 @@ CAPTION = np.dtype([("row", "<i8"), ("rows", "<i4"), ("byte", "<i8"), ("bytes", 
 LIST = np.dtype("<i8")
 
 LISTS = "index/caption-lists.bin"
+OVERLAPS = "index/overlaps.bin"
 CAPTIONS = "text/index.bin"
 STRINGS = "text/captions.bin"
 FEATURES = "text/features.bin"
@@ -138,6 +139,15 @@ class Prepared:
         places = dict.fromkeys([self.folder.resolve(), *last_seen(self.fingerprint)])
         with suppress(OSError):  # a read-only home folder only means passing --data
             files.write_json(_note(self.fingerprint), [str(p) for p in places if p.is_dir()])
+
+    @cached_property
+    def overlaps(self) -> np.ndarray:
+        """The sorted rows of the test split whose picture is also in the training split.
+
+        Only a split that the source gave can have any. Format 1 did not record them.
+        """
+        known = OVERLAPS in self.manifest["files"]
+        return _map(self.folder / OVERLAPS, LIST) if known else np.empty(0, LIST)
 
     @property
     def held_out(self) -> "Split":
