@@ -20,7 +20,7 @@ from t2i_dist.data.loader import to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.data.showcase import showcase
 from t2i_dist.runtime import hardware
-from t2i_dist.text.features import WIDTH, Text
+from t2i_dist.text.features import Text
 
 NO_CAPTION = 10
 WARMUP_STEPS = 50
@@ -52,16 +52,16 @@ class Peer:
             beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction"
         )
         self.unet = UNet2DConditionModel(
-            sample_size=data.size,
-            in_channels=data.channels,
-            out_channels=data.channels,
+            sample_size=data.shape.size,
+            in_channels=data.shape.channels,
+            out_channels=data.shape.channels,
             block_out_channels=(tuning.width, 2 * tuning.width, 4 * tuning.width),
             down_block_types=("DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"),
             up_block_types=("CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
             layers_per_block=1,
             norm_num_groups=4,
             attention_head_dim=2,
-            cross_attention_dim=WIDTH,
+            cross_attention_dim=data.shape.text.width,
         ).to(self.device, memory_format=torch.channels_last)
 
     def _loss(self, unet: torch.nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -108,8 +108,8 @@ class Peer:
         solver = DPMSolverMultistepScheduler.from_config(self.noising.config)
         solver.set_timesteps(steps)
         captions = self.captions[torch.cat([labels, torch.full_like(labels, NO_CAPTION)])]
-        side = self.data.size
-        x = torch.randn(len(labels), self.data.channels, side, side, device=self.device)
+        side = self.data.shape.size
+        x = torch.randn(len(labels), self.data.shape.channels, side, side, device=self.device)
         for moment in solver.timesteps:
             with hardware.autocast(self.device, self.bf16):
                 own, plain = self.unet(torch.cat([x, x]), moment, captions).sample.float().chunk(2)

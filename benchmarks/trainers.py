@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from benchmarks.timing import RUNS, prepared_mnist
 from t2i_dist.runs import recipes
 from t2i_dist.runtime.world import World
-from t2i_dist.training import loop
-from t2i_dist.training.trainer import Trainer
+from t2i_dist.training import preflight
+from t2i_dist.training.trainer import Trainer, build
 
 
 @contextmanager
@@ -18,10 +18,11 @@ def fresh_trainer(recipe: str, world: World, *settings: str) -> Iterator[Trainer
     with tempfile.TemporaryDirectory(dir=RUNS) as folder:
         own = [f"run.dir={folder}", f"data.dir={prepared_mnist()}"]
         config = recipes.resolve(recipe, [*own, *settings])
-        yield Trainer(config, loop.check(config, world.size), None, world)
+        with closing(build(config, preflight.check(config, world.size), None, world)) as trainer:
+            yield trainer
 
 
 def take_step(trainer: Trainer, step: int) -> None:
     """From reading the batch until the device has finished."""
-    batches = [trainer.loader.batch(step, rows) for rows in trainer.plan.parts]
-    float(sum(trainer.step(step, batches, 0.1).values()))
+    feed = trainer.loader.feed(step, trainer.plan.rows)
+    float(sum(trainer.step(step, feed, 0.1).values()))

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.loading import stock
 from benchmarks.timing import prepared_mnist, rates
 from benchmarks.trainers import fresh_trainer
-from t2i_dist.data.loader import Batch
+from t2i_dist.data.batch import Batch
 from t2i_dist.data.showcase import showcase
 from t2i_dist.models import cpu_forms
 from t2i_dist.models.layers import Attention
@@ -27,7 +27,7 @@ from t2i_dist.runs import recipes
 from t2i_dist.runtime import hardware, world
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
-from t2i_dist.training import loop, trainer
+from t2i_dist.training import preflight, setup
 from t2i_dist.training.monitor import Monitor
 
 DEVICE = hardware.default_device()
@@ -39,7 +39,21 @@ OURS, EAGER, AUTOCAST, BARE = (
     "eager bf16, WebDataset",
     "bare compiled loop",
 )
-Step = Callable[[int], object]
+RESIDENT = "eager bf16, data on the device"
+type Step = Callable[[int], object]
+
+
+class TorchNoise(Noise):
+    """From torch's global generator, as a plain loop draws it."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(self.rows, *shape, device=DEVICE)
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(self.rows, *shape, device=DEVICE)
 
 
 def our_step(recipe: str, stack: ExitStack) -> Step:
@@ -48,8 +62,8 @@ def our_step(recipe: str, stack: ExitStack) -> Step:
     monitor.bar.disable = True
 
     def step(number: int) -> None:
-        batches = [ours.loader.batch(number, rows) for rows in ours.plan.parts]
-        monitor.record(number, ours.step(number, batches, 1.0))
+        feed = ours.loader.feed(number, ours.plan.rows)
+        monitor.record(number, ours.step(number, feed, 1.0))
         if number % ours.config.log.every == 0:
             monitor.flush(number)
 
@@ -58,22 +72,23 @@ def our_step(recipe: str, stack: ExitStack) -> Step:
 
 def plain_step(recipe: str, kind: str) -> Step:
     config = recipes.resolve(recipe, [f"data.dir={prepared_mnist()}"])
-    inputs, size, bare = loop.check(config, 1), config.train.batch_size, kind == BARE
-    data, method = inputs.data, trainer.build_method(config, inputs, DEVICE).train()
+    inputs, size, bare = preflight.check(config, 1), config.train.batch_size, kind == BARE
+    resident = kind in (BARE, RESIDENT)
+    data, method = inputs.data, setup.build_method(config, inputs, DEVICE).train()
     networks = [method.get_submodule(phase.network) for phase in method.phases]
     settings = {
         "lr": config.optim.lr,
         "betas": config.optim.betas,
         "weight_decay": 0,
-        "fused": bare or None,
+        "fused": resident or None,
     }
     optimizers = [torch.optim.AdamW(network.parameters(), **settings) for network in networks]
     names = Text.pad(data.features(showcase(data)[0])).to(DEVICE)
-    if bare:
+    if resident:
         hardware.tune()
         pixels = torch.from_numpy(data.train.images(np.arange(len(data.train)))).to(DEVICE)
         classes = torch.from_numpy(data.train.samples["label"].astype(np.int64)).to(DEVICE)
-        for network in networks:
+        for network in networks if bare else ():
             network.compile()
     else:
         stream = stock(data, size, min(8, hardware.cores() - 1))
@@ -81,17 +96,16 @@ def plain_step(recipe: str, kind: str) -> Step:
         for layer in method.modules():
             if isinstance(layer, Attention):
                 layer.folds = False
-    bf16 = kind == AUTOCAST or (bare and HAS_BF16)
+    bf16 = kind == AUTOCAST or (resident and HAS_BF16)
 
     def step(number: int) -> None:
-        if bare:
+        if resident:
             rows = torch.randint(len(pixels), (size,), device=DEVICE)
             images, labels = pixels[rows].permute(0, 3, 1, 2) / 255, classes[rows]
         else:
             images, labels = (tensor.to(DEVICE) for tensor in next(stream))
             images = images[:, None]
-        noise = Noise.for_step(0, number, size, range(size), DEVICE)
-        batch = Batch(images * 2 - 1, names.take(labels), labels, names, noise)
+        batch = Batch(images * 2 - 1, names.take(labels), labels, names, TorchNoise(size))
         for phase, network, optimizer in zip(method.phases, networks, optimizers, strict=True):
             network.requires_grad_()
             with hardware.autocast(DEVICE, bf16):
@@ -113,7 +127,8 @@ def serve(recipe: str, kind: str, line: Connection) -> None:
                 step(next(numbers))
             torch.get_device_module(DEVICE).synchronize()
             line.send(steps * size)
-        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        step = plain_step(recipe, RESIDENT)  # a compiled or replayed step hides its operations
+        with FlopCounterMode(display=False) as counter:
             step(1)
         line.send(counter.get_total_flops() / size)
 

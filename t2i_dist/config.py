@@ -23,7 +23,7 @@ def _split(value: object) -> object:
 Listed = BeforeValidator(_split)
 """Lets a command line give a list as `32,64` or `[32,64]`."""
 Auto = Literal["auto"]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Whole = Annotated[int, Field(ge=0, le=10**9)]
 Width = Annotated[int, Field(ge=4, le=8192, multiple_of=4)]

@@ -75,13 +75,15 @@ class ImageNoise(Noise):
     def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
         self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         self.device = device
+        self.history: list[tuple[Callable[..., Tensor], tuple[int, ...]]] = []
 
     def normal(self, *shape: int) -> Tensor:
-        return self._draw(torch.randn, shape)
+        return self.draw(torch.randn, shape)
 
     def uniform(self, *shape: int) -> Tensor:
-        return self._draw(torch.rand, shape)
+        return self.draw(torch.rand, shape)
 
-    def _draw(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
-        rows = [draw(1, *shape, generator=generator) for generator in self.generators]
+    def draw(self, kind: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        self.history.append((kind, shape))
+        rows = [kind(1, *shape, generator=generator) for generator in self.generators]
         return torch.cat(rows).to(self.device, non_blocking=True)

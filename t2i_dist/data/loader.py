@@ -19,12 +19,11 @@ from t2i_dist.data.stores import ImageStore, Shards
 from t2i_dist.runtime import hardware
 from t2i_dist.runtime.chunks import ahead, chunks
 from t2i_dist.seeds import StepNoise
-from t2i_dist.text.features import Text
+from t2i_dist.text.features import Text, padded_length
 
 __all__ = ["Batch", "Feed", "Loader", "choose"]
 
 RESIDENT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # a rank keeps no more; a larger set streams
-LENGTH_STEP = 8  # tokens; text is padded to a multiple of it
 SURVEYED_STEPS, USUAL_SHARE = 32, 0.9  # nine steps in ten fit the shorter fixed text length
 
 
@@ -165,9 +164,7 @@ class Loader:
         return int(self.data.captions["rows"][captions].max()) - 1
 
     def _length(self, captions: np.ndarray) -> int:
-        tokens = self._tokens(captions)
-        padded = -(-tokens // LENGTH_STEP) * LENGTH_STEP
-        return tokens if tokens < LENGTH_STEP else min(self.longest, padded)
+        return min(self.longest, padded_length(self._tokens(captions)))
 
     def _read(self, choice: Choice, positions: np.ndarray, length: int) -> Feed:
         images = self.store.locate(choice.rows, choice.flips)

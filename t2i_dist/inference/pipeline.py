@@ -1,9 +1,11 @@
 """From a model file and prompts to images."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,17 +16,41 @@ from t2i_dist import seeds
 from t2i_dist.config import Sampling, validate
 from t2i_dist.data.batch import to_pixels
 from t2i_dist.errors import UserError
+from t2i_dist.inference.replay import ReplayingSampler
 from t2i_dist.runs import model_file
 from t2i_dist.runs.model_file import ModelFile
 from t2i_dist.runtime import hardware, pictures
+from t2i_dist.seeds import Noise
 from t2i_dist.text import prompts as prompt_cache
-from t2i_dist.text.features import Features, Text
+from t2i_dist.text.features import Features, Text, padded_length
 
 MAX_IMAGES = 10_000_000
 
+type OneSeed = int | torch.Generator | None
+type Seed = OneSeed | Sequence[OneSeed]
 
-def image_seeds(prompts: Sequence[str], seed: int) -> list[int]:
-    """An image's index counts the earlier images of the same prompt, and no others."""
+
+def _number(seed: object) -> int:
+    """A generator moves on, as it would if the image's noise were drawn from it."""
+    if seed is None or isinstance(seed, torch.Generator):
+        device = "cpu" if seed is None else seed.device
+        return int(torch.randint(2**62, (), generator=seed, device=device))
+    try:
+        return operator.index(seed)  # type: ignore[arg-type]
+    except TypeError:
+        raise UserError(
+            f"A seed is a whole number, a torch.Generator or None, and {seed!r} is not."
+        ) from None
+
+
+def image_seeds(prompts: Sequence[str], seed: Seed) -> list[int]:
+    """With one seed for all, an image's index counts the earlier images of the same prompt."""
+    if isinstance(seed, list | tuple | range) or getattr(seed, "ndim", 0):
+        listed = list(cast(Sequence[OneSeed], seed))
+        if len(listed) != len(prompts):
+            raise UserError(f"There are {len(listed)} seeds for {len(prompts)} prompts.")
+        return [image_seeds([p], _number(own))[0] for p, own in zip(prompts, listed, strict=True)]
+    seed = _number(seed)
     seen: Counter[str] = Counter()
     found = []
     for prompt in prompts:
@@ -40,6 +66,7 @@ class Pipeline:
         self.method = model.method().to(device)
         self.prompts = prompt_cache.Prompts(self.metadata.spec.shape.text, device, model.prompts)
         self.batch_size = hardware.inference_batch(device, self.metadata.spec.shape.pixels)
+        self.sampler = ReplayingSampler(self._sample, device)
         hardware.expect_large_tensors()
 
     @classmethod
@@ -50,12 +77,15 @@ class Pipeline:
     def generate(
         self,
         prompts: str | Sequence[str],
-        seed: int = 0,
+        seed: Seed = 0,
         *,
         negative: str = "",
         **settings: float | None,
     ) -> list[Image.Image]:
         """An image for each prompt. Repeat a prompt to get several different images of it.
+
+        The `seed` is a number, a `torch.Generator`, None for torch's global generator, or a list
+        with one of those for each prompt.
 
         The `settings` are `steps`, `guidance` and `discriminator_guidance`, and default to the
         recipe's. Guidance steers away from `negative`.
@@ -81,7 +111,7 @@ class Pipeline:
         return sampling
 
     def stream(
-        self, prompts: Sequence[str], seed: int, sampling: Sampling, negative: str = ""
+        self, prompts: Sequence[str], seed: Seed, sampling: Sampling, negative: str = ""
     ) -> Iterator[np.ndarray]:
         """The images in order, as uint8 [B, H, W, C], a batch at a time."""
         if len(prompts) > MAX_IMAGES:
@@ -106,7 +136,11 @@ class Pipeline:
         negative: Features,
     ) -> Tensor:
         """One batch, with a seed for each image, as uint8 [B, H, W, C] on the device."""
-        text, against = (Text.pad(rows).to(self.device) for rows in (captions, [negative]))
-        noise = seeds.ImageNoise(numbers, self.device)
+        length = max(map(len, captions)) - 1
+        if self.device.type == "cuda":  # few shapes, so that a graph fits many batches
+            length = padded_length(length)
+        return self.sampler(Text.pad(captions, length), Text.pad([negative]), numbers, sampling)
+
+    def _sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         with hardware.autocast(self.device, self.bf16):
-            return to_pixels(self.method.sample(text, against, noise, sampling))
+            return to_pixels(self.method.sample(text, negative, noise, sampling))

@@ -1,13 +1,12 @@
 """From a recipe's name or file, and the command line's overrides, to a checked config."""
 
+import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from t2i_dist.config import Config, flatten, suggest, validate
 from t2i_dist.errors import UserError
@@ -16,6 +15,8 @@ from t2i_dist.runs.checkpoint import stored_config
 
 RECIPES = Path(__file__).parents[1] / "configs"
 DEFAULT = "diffusion"
+LARGEST_FILE = 1 << 16  # bytes
+DEEPEST = 16  # sections in a key, and files that build on each other
 
 
 def find(name: str, folder: Path, kind: str, beside: Path = Path()) -> Path:
@@ -30,11 +31,18 @@ def find(name: str, folder: Path, kind: str, beside: Path = Path()) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """`${...}` in a value stays text."""
+    if path.stat().st_size > LARGEST_FILE:
+        raise UserError(f"{path} is too large for settings: the limit is {LARGEST_FILE:,} bytes.")
+    content = io.BytesIO(path.read_bytes())
     try:
-        values = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
+        values = OmegaConf.to_container(OmegaConf.load(content), resolve=False)
+    except OSError:  # OmegaConf's word for a file that holds a bare number
+        values = None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be settings.") from None
+    except Exception as error:  # a bad tag, such as `!!int x`, can raise nearly anything
         reason = " ".join(str(error).split())
-        raise UserError(f"{path} is not valid YAML in UTF-8: {reason}") from None
+        raise UserError(f"{path} is not valid YAML: {reason}") from None
     if not values or not isinstance(values, dict):
         raise UserError(f"{path} must hold settings, as lines of `key: value`.")
     return {str(key): value for key, value in values.items()}
@@ -47,6 +55,8 @@ def assign(values: dict[str, Any], key: str, value: object) -> None:
             assign(values, f"{key}.{name}", inner)
         return
     *sections, last = key.split(".")
+    if len(sections) > DEEPEST:
+        raise UserError(f"There is no setting {key[:60]}...")
     for section in sections:
         if not isinstance(values.get(section), dict):
             values[section] = {}
@@ -63,6 +73,8 @@ class _Layers(NamedTuple):
 def _inherit(path: Path, heirs: tuple[Path, ...] = ()) -> _Layers:
     if path.resolve() in heirs:
         raise UserError(f"{path} is its own base.")
+    if len(heirs) > DEEPEST:
+        raise UserError(f"{heirs[0]} builds on more than {DEEPEST} other files.")
     own = read_yaml(path)
     base = own.pop("base", None if "method" in own else DEFAULT)
     layers = _Layers(None, {}, {})

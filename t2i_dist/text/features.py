@@ -9,9 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 MAX_CHARACTERS = 10_000
+LENGTH_STEP = 8
 
 type Features = NDArray[np.float16]
 """One caption's [1 + tokens, width]: the pooled vector, then a row for each token."""
+
+
+def padded_length(tokens: int) -> int:
+    """Long captions are padded to a multiple of 8 tokens, so that few shapes occur."""
+    return tokens if tokens < LENGTH_STEP else -(-tokens // LENGTH_STEP) * LENGTH_STEP
 
 
 class Text(NamedTuple):

@@ -1,5 +1,7 @@
 """A step as one CUDA graph, and the check that a fast step does what an eager one does."""
 
+import time
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
@@ -13,6 +15,7 @@ from t2i_dist.training import state
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.step import DirectStep, Step, StepInput, StepOutput
 
+STEPS_IN_FLIGHT = 4
 # Relative gaps that rounding explains: see "The check" in docs/gpu.md. Adam's first steps follow
 # the gradient's sign, which rounding flips where it is near 0, so the weights get the most room.
 TOLERANCES = {"batch": 1e-5, "rate": 1e-5, "loss": 0.02, "momentum": 0.25, "weights": 0.6}
@@ -23,6 +26,7 @@ class ReplayedStep:
     """A graph for each variant of the step, with DeepSpeed's collectives inside it."""
 
     def __init__(self, step: DirectStep, examples: Sequence[StepInput]) -> None:
+        self.in_flight: deque[torch.cuda.Event] = deque(maxlen=STEPS_IN_FLIGHT)
         pool = torch.cuda.graph_pool_handle()
         self.graphs = {
             each.variant: graphs.Graph(partial(step.run, each.due), each.tensors, step.device, pool)
@@ -30,7 +34,12 @@ class ReplayedStep:
         }
 
     def __call__(self, given: StepInput) -> StepOutput:
+        # A host that queued steps without limit would be slow to save when a signal comes. This
+        # never lets the device's queue run dry, as a sync would.
+        while len(self.in_flight) == STEPS_IN_FLIGHT and not self.in_flight[0].query():
+            time.sleep(1e-4)
         output = self.graphs[given.variant](*given.tensors)
+        self.in_flight.append(torch.cuda.current_stream().record_event())
         return output._replace(metrics=output.metrics.clone())
 
     def close(self) -> None:

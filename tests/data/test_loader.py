@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from t2i_dist import config
 from t2i_dist.data import order, prepared
@@ -42,6 +43,18 @@ def test_noise_does_not_depend_on_the_split(batch, ranks):
 
     parts = [rows for rank in range(ranks) if (rows := part(batch, rank, ranks))]
     assert torch.equal(torch.cat(list(map(draws, parts))), draws(range(batch)))
+
+
+def test_noise_is_normal_and_independent():
+    noise = StepNoise(torch.from_numpy(order.keys(np.arange(300), 0)))
+    first, second, flat = noise.normal(301), noise.normal(301), noise.uniform(300)
+    assert stats.kstest(first.flatten(), "norm").pvalue > 0.01
+    assert stats.kstest(flat.flatten(), "uniform").pvalue > 0.01
+    for values in (first, flat):  # no row or column resembles another
+        for table in (values, values.T, values.square().T):
+            assert (table.corrcoef() - torch.eye(len(table))).abs().max() < 0.33
+    assert abs(float((first * second).mean())) < 0.01
+    assert abs(float((first[:, 1:] * first[:, :-1]).mean())) < 0.01
 
 
 def loader(folder, resident, **changes):

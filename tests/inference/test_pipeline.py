@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from PIL import Image
 
 import jobs
@@ -34,6 +35,37 @@ def test_an_image_depends_on_prompt_seed_and_index_alone(trained, recipe, device
     assert not np.array_equal(together[0], pixels(pipeline.generate("1", seed=6))[0])
 
 
+def test_generators_lists_and_none_seed_as_in_diffusers(trained):
+    pipeline = t2i_dist.load(trained("dcgan"), precision="fp32")
+
+    def draw(seed, prompts=("1", "1")):
+        return pixels(pipeline.generate(prompts, seed))
+
+    def generator(seed):
+        return torch.Generator().manual_seed(seed)
+
+    moving = generator(3)
+    assert np.array_equal(draw(moving), draw(generator(3)))
+    assert not np.array_equal(draw(moving), draw(generator(3)))
+    assert not np.array_equal(draw(generator(3)), draw(generator(4)))
+    for make in (int, np.int64, generator):
+        listed, alone = draw([make(5), make(6)]), [draw(make(n), ["1"])[0] for n in (5, 6)]
+        assert np.abs(listed - alone).max() <= 1 < np.abs(listed[0] - listed[1]).max()
+    assert np.array_equal(draw(np.array([5, 6])), draw((5, 6)))
+    torch.manual_seed(0)
+    first, second = draw(None), draw(None)
+    torch.manual_seed(0)
+    assert np.array_equal(draw(None), first)
+    assert not np.array_equal(first, second)
+    for bad, message in [
+        ([1], "1 seeds for 2 prompts"),
+        (1.5, "whole number"),
+        ("7", "'7' is not"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            draw(bad)
+
+
 def test_steps_guidance_and_a_negative_prompt_each_act(trained):
     pipeline = t2i_dist.load(trained("diffusion"), precision="fp32")
     changes = [{}, {"steps": 5}, {"guidance": 9}, {"guidance": 9, "negative": "2"}]
@@ -46,8 +78,8 @@ def test_steps_guidance_and_a_negative_prompt_each_act(trained):
 @pytest.mark.parametrize(
     ("recipe", "prompt", "changes", "message"),
     [
-        ("dcgan", "1", {"negative": "2"}, "no use for `negative`"),
-        ("dcgan", "1", {"steps": 9}, "no use for `steps`"),
+        ("dcgan", "1", {"negative": "2"}, "A dcgan model has no setting `negative`"),
+        ("dcgan", "1", {"steps": 9}, "has no setting `steps`. It takes no sampler setting"),
         ("diffusion", "1", {"steps": 0}, "steps=0 is not valid"),
         ("diffusion", "1", {"guidance": 1, "negative": "2"}, "guidance above 1"),
         ("diffusion", [7], {}, "must be text"),

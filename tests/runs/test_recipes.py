@@ -1,5 +1,11 @@
-import pytest
+import shutil
+from contextlib import suppress
 
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jobs
 from t2i_dist import UserError
 from t2i_dist.runs import recipes
 from t2i_dist.training import run_folder
@@ -81,6 +87,13 @@ def test_a_file_builds_on_a_recipe(tmp_path):
         ("train: [", "not valid YAML"),
         ("base: DCGAN", "Did you mean dcgan?"),
         ("", "must hold settings"),
+        ("5", "must hold settings"),
+        ("base: !!int ", "not valid YAML"),
+        ('recipe: "\\0"', "is not valid"),
+        ("true", "must hold settings"),
+        pytest.param("a: " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
+        pytest.param("a." * 400 + "a: 1", "no setting a.a", id="long key"),
+        pytest.param("# " * 40_000, "limit is 65,536 bytes", id="large"),
         ("- a list", "must hold settings"),
         ("run: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("method: gan", "train is missing"),
@@ -90,3 +103,60 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         recipes.resolve(str(tmp_path / "mine.yaml"))
+
+
+PIECES = [
+    *("base", "method", "model", "train", "steps", "run", "dir", "recipe", "origin", "backbone"),
+    *(
+        ": ",
+        ":",
+        ".",
+        "\n",
+        "\n  ",
+        "- ",
+        "[",
+        "]",
+        "{",
+        "}",
+        ", ",
+        "? ",
+        "&a ",
+        "*a",
+        "<<: ",
+        "---",
+    ),
+    *("5", "-1", "1e999", "null", "true", "2001-02-30", "dcgan", "flow", "${", "???", "'", "\0"),
+    *("!!binary ", "!!set ", "!!int ", "!!timestamp ", '"\\0"', '"\\ud800"', "x" * 300),
+]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_any_file_gives_a_config_or_one_message(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.yaml"
+    path.write_text(text)
+    with suppress(UserError):
+        assert recipes.resolve(str(path)).train.steps >= 1
+
+
+def test_a_run_keeps_its_settings_when_the_shipped_defaults_change(
+    trained, overrides, tmp_path, monkeypatch, capsys
+):
+    run = shutil.copytree(trained("diffusion"), tmp_path / "run")
+    shipped = shutil.copytree(recipes.RECIPES, tmp_path / "configs")
+    recipe = (shipped / "diffusion.yaml").read_text()
+    (shipped / "diffusion.yaml").write_text(recipe.replace("clip:", "weight_decay: 0.5\n  clip:"))
+    monkeypatch.setattr(recipes, "RECIPES", shipped)
+    assert recipes.resolve("diffusion", [f"run.dir={tmp_path / 'new'}"]).optim.weight_decay == 0.5
+
+    assert jobs.command("train", f"run.dir={run}", "train.steps=7") == 0
+    assert "Resuming from step 6" in capsys.readouterr().out
+    assert recipes.resolve(str(run / "config.yaml")).optim.weight_decay == 0
+
+    (own := tmp_path / "own.yaml").write_text("optim.weight_decay: 0.5")
+    for words in (["optim.weight_decay=0.5"], ["--config", own]):
+        assert jobs.command("train", *words, *overrides("diffusion", run, steps=8)) == 1
+        assert "optim.weight_decay was 0.0, and is now 0.5" in capsys.readouterr().err
+    words = ["--config", "diffusion-64", *overrides("diffusion", run, steps=8)]
+    assert jobs.command("train", *words) == 1
+    assert "belongs to another run" in capsys.readouterr().err
