@@ -187,3 +187,7 @@ int cuPointerGetAttributes(unsigned count, int *which, void **out, void *address
   }
   return 0;
 }
+
+// NVRTC asks the driver for its compile cache, and manages without one.
+int cuInit(void) { return 0; }
+int cuGetExportTable(void) { return cudaErrorNotSupported; }
