@@ -22,8 +22,8 @@ def _one_line(text: str) -> str:
     return text
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
-Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
+type Line = Annotated[str, AfterValidator(_one_line)]
+type Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
 
 
 class Cluster(Section):

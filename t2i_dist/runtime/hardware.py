@@ -1,4 +1,4 @@
-"""What this machine's processors can do, and how to get the most from them."""
+"""The CPU and the GPU: which to use, at what precision, and their settings for speed."""
 
 import ctypes
 import os
@@ -36,7 +36,7 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
         return precision == "bf16"
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[Any]:
@@ -54,7 +54,7 @@ def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def expect_large_tensors() -> None:
-    """Most of what `tune` gains from the allocator, with no setting changed.
+    """Make malloc reuse large blocks, as `tune` does, but without changing a setting.
 
     glibc keeps freed blocks for reuse up to the size of the largest that it has seen, under 32 MB.
     """
@@ -64,8 +64,8 @@ def expect_large_tensors() -> None:
 def settle_rank(local_rank: int, local_ranks: int) -> None:
     """Call before gloo starts its threads, which inherit both settings. Only Linux has them.
 
-    A gloo thread that wakes up would push aside the one whose lock it needs, and then spin: under
-    the batch policy it waits. Ranks that fill the machine also keep to their own cores' caches.
+    A gloo thread that wakes up would pre-empt the one whose lock it needs, and then spin. Under
+    SCHED_BATCH it waits instead. Ranks that fill the machine are also pinned to their own cores.
     """
     if platform.system() != "Linux":
         return
@@ -77,7 +77,7 @@ def settle_rank(local_rank: int, local_ranks: int) -> None:
 
 
 def tune() -> None:
-    """Settings for the whole process: the commands make them, and the library never does."""
+    """Process-wide settings for speed. Only commands call this: `t2i_dist.load` does not."""
     # By default glibc returns each freed activation to the kernel, and faults it in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
