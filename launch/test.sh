@@ -17,3 +17,7 @@ ruff format --check .
 mypy
 t2i-dist fetch
 pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal "$@"
+# The GPU tests need a process of their own.
+if (($# == 0)) && python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    pytest -m gpu
+fi

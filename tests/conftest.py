@@ -19,11 +19,16 @@ def pytest_configure():
     torch.set_num_threads(1)  # as in the jobs that the tests start, whose bits are compared
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    """A process trains on one kind of device, so GPU tests run only in a session of their own."""
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if len(on_gpu) == len(items) and torch.cuda.is_available():
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.cuda.is_available = lambda: False  # CUDA may have read the variable already
+    for item in on_gpu:
+        item.add_marker(pytest.mark.skip(reason="needs a GPU, and `pytest -m gpu`"))
 
 
 @pytest.fixture(scope="session")
@@ -52,11 +57,8 @@ def private_cache(once):
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(request, monkeypatch):
-    """Undo what a command does to its process. Only tests marked `gpu` see a GPU."""
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def fresh_process():
+    """Undo what a command does to its process."""
     torch.set_flush_denormal(False)  # with it, SciPy's KDTree recurses without end
     handlers = {number: signal.getsignal(number) for number in signals.STOPS}
     yield

@@ -1,6 +1,7 @@
 """Tiny jobs, in this process or under torchrun, and what they leave behind."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -36,6 +37,9 @@ TINY = {
 METHODS = [recipe for recipe in TINY if recipe != "paper-dcgan-noisy"]
 TEACHERS = {"latent-diffusion": "autoencoder", "distill": "diffusion", "guide": "diffusion"}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+INHERITED_PATH = os.environ.get("PYTHONPATH")
+SET_BY_TRAINING = {"DS_ACCELERATOR", "GLOO_SOCKET_IFNAME", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
+LOCAL_RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 DEADLINE = 300  # seconds; only a hang reaches it
 
 
@@ -73,21 +77,51 @@ def launcher(module, ranks, *options):
     if ranks == 1 and not options:
         return [sys.executable, "-m", module]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [*torchrun, *local, *options, "-m", module]
+    return [*torchrun, *LOCAL_RENDEZVOUS, *options, "-m", module]
+
+
+def python_path(*folders):
+    """The folders, and then those that this process was given, where libraries may be."""
+    return os.pathsep.join(filter(None, [*map(str, folders), INHERITED_PATH]))
 
 
 def start(line, cwd=None, **environment):
+    """A `PYTHONPATH` among the variables takes the place of the project's own folders."""
     tests = Path(__file__).parent
-    paths = filter(None, [str(tests), str(tests.parent), os.environ.get("PYTHONPATH")])
+    paths = (
+        [environment.pop("PYTHONPATH")] if "PYTHONPATH" in environment else [tests, tests.parent]
+    )
+    inherited = {name: value for name, value in os.environ.items() if name not in SET_BY_TRAINING}
     return subprocess.Popen(
         [str(word) for word in line],
         cwd=cwd,
-        env={**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(paths), **environment},
+        env={**inherited, **ONE_THREAD, "PYTHONPATH": python_path(*paths), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start_ranks(lines, master="127.0.0.1", **environment):
+    """A rank for each command line, with no launcher."""
+    shared = {"MASTER_ADDR": master, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(lines))}
+    return [
+        start(line, RANK=str(rank), LOCAL_RANK=str(rank), **shared, **environment)
+        for rank, line in enumerate(lines)
+    ]
+
+
+def finish_all(processes, *statuses):
+    try:
+        return [finish(each, status) for each, status in zip(processes, statuses, strict=True)]
+    finally:
+        for each in processes:
+            kill(each)
 
 
 def kill(process):
