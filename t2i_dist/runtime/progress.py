@@ -5,6 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from t2i_dist.runtime import watchdog
+
 SECONDS_BETWEEN_LINES = 10
 LINE = "{desc}: {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left{postfix}"
 
@@ -17,6 +19,14 @@ class _Lines:
             print(text.strip(), file=sys.stderr, flush=True)
 
     def flush(self) -> None: ...
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Each update tells the watchdog of progress, even where the bar is not shown."""
+
+    def update(self, n: float = 1) -> bool | None:
+        watchdog.beat()
+        return super().update(n)
 
 
 def bar(
@@ -34,4 +44,4 @@ def bar(
         every = SECONDS_BETWEEN_LINES
         style = {"file": _Lines(), "bar_format": LINE, "leave": False, "miniters": 1}
         style |= {"mininterval": every, "maxinterval": 3600, "delay": every}
-    return tqdm(desc=name, total=total, unit=f" {unit}", initial=initial, disable=not show, **style)
+    return _Bar(desc=name, total=total, unit=f" {unit}", initial=initial, disable=not show, **style)

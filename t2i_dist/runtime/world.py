@@ -2,23 +2,24 @@
 
 import atexit
 import os
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from t2i_dist.errors import SharedError, explain
-from t2i_dist.runtime import hardware
+from t2i_dist.errors import SharedError, UserError, explain
+from t2i_dist.runtime import hardware, rendezvous, watchdog
 
-T = TypeVar("T")
-PATIENCE = timedelta(hours=24)  # for one rank's download or preparing; a dead rank is seen at once
+CONNECTING = timedelta(seconds=60)  # counted from when all ranks have arrived
+# A rank may wait this long while another prepares data. A dead rank is noticed at once, and a
+# stalled one by the watchdog.
+PATIENCE = timedelta(hours=24)
 
 
 def part(count: int, number: int, parts: int) -> range:
@@ -33,6 +34,7 @@ class World:
     size: int = 1
     # Gloo on the hosts, so that agreeing on something never waits for a GPU.
     control: dist.ProcessGroup | None = None
+    store: dist.Store | None = None
 
     @property
     def leads(self) -> bool:
@@ -45,11 +47,12 @@ class World:
         if self.leads:
             print(message, flush=True)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.control)
+        watchdog.beat()
         return values
 
     def concatenate(self, rows: Tensor) -> Tensor:
@@ -60,6 +63,7 @@ class World:
         """Sum a tensor over the ranks, in place, on the device where it is."""
         if self.size > 1:
             dist.all_reduce(tensor, group=None if tensor.is_cuda else self.control)
+        watchdog.beat()
         return tensor
 
     @contextmanager
@@ -74,52 +78,54 @@ class World:
         if problem := next(filter(None, self.gather(problem)), None):
             raise SharedError(problem)
 
-    def first(self, work: Callable[[], T]) -> T:
+    def first[T](self, work: Callable[[], T]) -> T:
         """Do the work on rank 0 alone. All ranks get its result, or its error."""
         with self.together():
             result = work() if self.leads else None
         return cast(T, self.gather(result)[0])
 
 
-def _store() -> tuple[dist.Store, int, int]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        # DeepSpeed needs a group even when alone, and this one listens on no outside address.
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        if platform.system() == "Linux":
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://"))
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        # torchrun keeps its store over a restart, with the dead ranks' addresses in it. Across
-        # nodes the counts of restarts can differ, and the launch scripts ask for a new store.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    return store, rank, size
+def _connect(backend: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """Start the default group, and return a second one for the hosts."""
+    try:
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=CONNECTING
+        )
+        control: Any = dist.new_group(backend="gloo", timeout=CONNECTING)
+    except RuntimeError as error:
+        interface = os.environ.get("GLOO_SOCKET_IFNAME")
+        raise UserError(
+            f"Rank {rank} cannot connect to the others through the interface {interface}: "
+            f"{str(error).splitlines()[0]}\n"
+            "Let the nodes reach each other on any port, or set GLOO_SOCKET_IFNAME."
+        ) from None
+    cast(dist.ProcessGroup, dist.group.WORLD).set_timeout(PATIENCE)
+    control.set_timeout(PATIENCE)
+    # DeepSpeed makes a group of its own, with these defaults. NCCL's 10 minutes would cut
+    # engine.timeout short, and name no rank.
+    vars(dist.distributed_c10d).update(
+        default_pg_timeout=PATIENCE, default_pg_nccl_timeout=PATIENCE
+    )
+    return control
 
 
 @cache
 def _start() -> World:
-    """Once in a process: DeepSpeed remembers the first group that it sees."""
-    store, rank, size = _store()
-    device = hardware.default_device(int(os.environ["LOCAL_RANK"]))
+    """Once in a process: DeepSpeed keeps the first group and the first kind of device it sees."""
+    store, rank, size = rendezvous.open_store()
+    local_rank = int(os.environ["LOCAL_RANK"])
+    device = rendezvous.meet(store, rank, size, local_rank)
     if device.type == "cuda":
-        # torchrun's ranks all see the same GPUs. Slurm may show each task only its own.
-        local = int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
-        if local > torch.cuda.device_count():
-            raise SharedError(
-                f"This node has more ranks than its {torch.cuda.device_count()} GPUs. "
-                "Lower --nproc_per_node."
-            )
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the GPU's number
     elif size > 1:
-        hardware.settle_rank(int(os.environ["LOCAL_RANK"]), int(os.getenv("LOCAL_WORLD_SIZE", 0)))
+        hardware.settle_rank(local_rank, int(os.getenv("LOCAL_WORLD_SIZE", 0)))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     if size == 1:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(dist.destroy_process_group)
         return World(device)
-    control: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-    return World(device, rank, size, control)
+    return World(device, rank, size, _connect(backend, store, rank, size), store)
 
 
 def _leave(world: World) -> None:
