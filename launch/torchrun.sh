@@ -56,9 +56,8 @@ done
 ((NODE_RANK < NNODES)) || fail "--node-rank counts from 0, and must be less than --nodes."
 
 ((NODE_RANK)) || export PET_LOCAL_ADDR=$MASTER_ADDR
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600   # torchrun would allow a save only 30 s
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 # or restarted ranks find the dead ones' addresses
-exec "$PYTHON" -m torch.distributed.run \
+exec "$PYTHON" -m t2i_dist.cluster.torchrun \
     --nnodes="$NNODES" --nproc-per-node="$RANKS_PER_NODE" --max-restarts="$RESTARTS" \
     --rdzv-backend=c10d --rdzv-endpoint="$MASTER_ADDR:$MASTER_PORT" \
     --rdzv-conf="is_host=$((NODE_RANK == 0)),read_timeout=600" \

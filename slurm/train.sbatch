@@ -24,7 +24,8 @@ ranks=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 cpus=${SLURM_CPUS_PER_TASK:-1}
 master=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > ranks ? cpus / ranks : 1))}
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 # torchrun would allow a save only 30 s
+saved_step() { "${PYTHON:-python3}" -m t2i_dist saved-step "$@"; }
+start=$(saved_step "$@") || exit
 
 # Slurm signals every process on a node. torchrun exits 1 whatever stopped it, so a shell around it
 # tells the signals apart; bash runs a trap only once its command has ended.
@@ -33,7 +34,7 @@ node='trap "exit 140" USR2; trap "exit 143" TERM; PET_NODE_RANK=$SLURM_NODEID "$
 
 trap : TERM USR2 # outlast the save
 srun --wait=120 --cpus-per-task="$cpus" bash -c "$node" node \
-    "${PYTHON:-python3}" -m torch.distributed.run \
+    "${PYTHON:-python3}" -m t2i_dist.cluster.torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks" \
     --master-addr="$master" --master-port=$((20000 + SLURM_JOB_ID % 12000)) \
     --signals-to-handle=SIGTERM,SIGINT,SIGUSR2 -m t2i_dist.train "$@"
@@ -42,8 +43,17 @@ status=$?
 
 # Pre-emption and scancel both send TERM, and requeueing would revive a cancelled job.
 read -r state preempt_time < <(squeue --noheader --states=all -j "$job" -O State,PreemptTime)
-if [[ $state == RUNNING && ($status == 140 || $preempt_time == *[0-9]*) ]]; then
-    echo "Requeueing job $job."
-    scontrol requeue "$job"
+[[ $state == RUNNING ]] || exit "$status"
+if [[ $preempt_time != *[0-9]* ]]; then
+    ((status == 140)) || exit "$status"
+    # A run takes one step even if it is stopped before it starts.
+    end=$(saved_step "$@") || exit
+    if ((end <= start + 1)); then
+        echo "Error: The time ran out before training got going, so the job is not requeued." >&2
+        echo "Raise --time, and submit it again." >&2
+        exit 1
+    fi
 fi
+echo "Requeueing job $job."
+scontrol requeue "$job"
 exit "$status"

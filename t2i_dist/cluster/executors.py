@@ -16,7 +16,7 @@ from submitit.core.utils import FailedJobError
 
 from t2i_dist.cluster.orders import Order
 from t2i_dist.cluster.settings import Cluster
-from t2i_dist.cluster.task import Task, perform
+from t2i_dist.cluster.task import Main, Task, perform
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files
 
@@ -82,12 +82,10 @@ def _announce(verb: str, job: submitit.Job[Any], task: Task) -> None:
     print(f"{verb} job {job.job_id}{purpose}. Log: {job.paths.stdout}", flush=True)
 
 
-def _queue(order: Order, cluster: Cluster) -> None:
-    work = partial(perform, threads=cluster.cpus, variables={})
+def _queue(order: Order, cluster: Cluster, main: Main) -> None:
+    work = partial(perform, main, threads=cluster.cpus, variables={})
     try:
-        with redirect_stderr(
-            io.StringIO()
-        ):  # submitit prints sbatch's complaint, and raises it too
+        with redirect_stderr(io.StringIO()):  # submitit prints sbatch's error, and raises it too
             jobs = _Slurm(order, cluster).map_array(work, order.tasks)
     except FailedJobError as error:
         reason = " ".join(str(error).split()).replace("sbatch: error: ", "")
@@ -99,7 +97,7 @@ def _queue(order: Order, cluster: Cluster) -> None:
         _announce("Submitted", job, task)
 
 
-def _run_here(order: Order, cluster: Cluster, task: Task) -> None:
+def _run_here(order: Order, cluster: Cluster, main: Main, task: Task) -> None:
     """Wait for the job, as this machine has no queue to keep a sweep's runs from colliding."""
     executor = submitit.LocalExecutor(order.folder)
     executor.update_parameters(
@@ -108,7 +106,7 @@ def _run_here(order: Order, cluster: Cluster, task: Task) -> None:
     gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}  # submitit resets it
     # Inherited: on Ctrl-C, submitit's controller would give the ranks only a second to save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    job = executor.submit(perform, task, cluster.cpus, gpus)
+    job = executor.submit(perform, main, task, cluster.cpus, gpus)
     job.paths.result_pickle.unlink(missing_ok=True)  # the id is a process's, and may recur
     stops: list[int] = []
 
@@ -129,7 +127,7 @@ def _run_here(order: Order, cluster: Cluster, task: Task) -> None:
     print(f"Job {job.job_id} has finished.")
 
 
-def submit(order: Order, cluster: Cluster) -> None:
+def submit(order: Order, cluster: Cluster, main: Main) -> None:
     if not cluster.local and not (shutil.which("sbatch") and shutil.which("srun")):
         raise UserError("There is no Slurm here. Submit from a login node, or use --cluster local.")
     _make_private(order.folder)
@@ -137,6 +135,6 @@ def submit(order: Order, cluster: Cluster) -> None:
         files.write(path, text.encode())
     if cluster.local:
         for task in order.tasks:
-            _run_here(order, cluster, task)
+            _run_here(order, cluster, main, task)
     else:
-        _queue(order, cluster)
+        _queue(order, cluster, main)

@@ -5,17 +5,19 @@ import signal
 import subprocess
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import submitit
 
-from t2i_dist.commands import cli
+from t2i_dist.runs import layout
 from t2i_dist.runtime import signals
 
 WARNED, TERMINATED = 128 + signal.SIGUSR2, 128 + signal.SIGTERM  # exit statuses of `train`
 PORTS = range(20000, 32000)  # below those that the kernel hands out by itself
+
+type Main = Callable[[list[str]], None]  # runs a `t2i-dist` command, given its arguments
 
 
 class Task(NamedTuple):
@@ -33,11 +35,6 @@ def _rank_variables(job: submitit.JobEnvironment) -> dict[str, str]:
         "LOCAL_RANK": str(job.local_rank),
         "LOCAL_WORLD_SIZE": str(job.num_tasks // job.num_nodes),
     }
-
-
-def _saved_step(run: str) -> int:
-    steps = [path.name.removeprefix("step-") for path in Path(run).glob("checkpoints/step-*")]
-    return max(map(int, filter(str.isdecimal, steps)), default=0)
 
 
 def _slurm(*words: str) -> str:
@@ -65,7 +62,7 @@ def requeue_if_due(job_id: str, status: int, steps: int) -> None:
     _slurm("scontrol", "requeue", job_id)
 
 
-def perform(task: Task, threads: int, variables: Mapping[str, str | None]) -> None:
+def perform(main: Main, task: Task, threads: int, variables: Mapping[str, str | None]) -> None:
     """Failures leave as `SystemExit`: submitit would print any other with a traceback."""
     job = submitit.JobEnvironment()
     on_slurm = job.cluster == "slurm"
@@ -81,12 +78,13 @@ def perform(task: Task, threads: int, variables: Mapping[str, str | None]) -> No
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    start = _saved_step(task.run) if task.run else 0
+    start = layout.last_step(Path(task.run)) if task.run else 0
     try:
-        cli.main(task.words)
+        main(task.words)
     except SystemExit as stop:
         if not (on_slurm and task.run and stop.code in (WARNED, TERMINATED)):
             raise
         if job.global_rank == 0:
-            requeue_if_due(job.job_id, int(stop.code), _saved_step(task.run) - start)
+            steps = layout.last_step(Path(task.run)) - start
+            requeue_if_due(job.job_id, int(stop.code), steps)
         sys.exit(0)  # another rank's bad exit would have srun kill rank 0 before it has decided

@@ -1,11 +1,17 @@
-"""The commands. Each imports what it needs only when it runs, so that `--help` is instant."""
+"""The commands. Each imports torch only when it runs, so that `--help` is instant.
 
+`__lazy_modules__` would not do: Python 3.12 ignores it, and `train` must set its signal handlers
+before the slow imports.
+"""
+
+import atexit
 import gc
 import os
 import signal
 import sys
 import time
 import warnings
+from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -37,15 +43,26 @@ def train(recipe: str, overrides: tuple[str, ...]) -> None:
     """Train a model. The same command again resumes it."""
     signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
     from t2i_dist.runs import recipes
-    from t2i_dist.runtime import world
+    from t2i_dist.runtime import watchdog, world
     from t2i_dist.training import job
 
     with world.join() as ranks:
         with ranks.together():
             config = recipes.resolve(recipe, overrides)
-        stops = job.train(config, ranks)
+        with watchdog.watch(config.engine.timeout, ranks.rank, ranks.store):
+            stops = job.train(config, ranks)
     if stops:
         sys.exit(128 + stops[0])
+
+
+@commands.command(hidden=True)
+@recipe_option
+@overrides_argument
+def saved_step(recipe: str, overrides: tuple[str, ...]) -> None:
+    """Print the step from which `train` would resume. slurm/train.sbatch uses it."""
+    from t2i_dist.runs import layout, recipes
+
+    print(layout.last_step(Path(recipes.resolve(recipe, overrides).run.dir)))
 
 
 @commands.command()
@@ -71,13 +88,24 @@ def _fail(message: str, status: int, shared: bool) -> NoReturn:
     sys.exit(status)
 
 
+def _skip_last_collection() -> None:
+    """Or the exit spends half a second walking torch's objects."""
+    gc.freeze()
+    if (
+        "triton" in sys.modules
+    ):  # which would now list its objects as leaked, after Python has ended
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and turn a user's mistake into a short message."""
+    atexit.register(_skip_last_collection)  # before the libraries' handlers, so it runs after them
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated")  # DeepSpeed's calls
     try:
-        commands.main(arguments, "t2i-dist", standalone_mode=False)
+        commands.main(arguments, "t2i-dist", standalone_mode=False, obj=main)  # for `submit`
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
@@ -89,5 +117,3 @@ def main(arguments: list[str] | None = None) -> None:
         if (message := explain(error)) is None:
             raise
         _fail(message, 1, shared=isinstance(error, SharedError))
-    finally:
-        gc.freeze()  # or the exit spends half a second walking torch's objects

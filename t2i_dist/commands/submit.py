@@ -56,4 +56,4 @@ def submit(
     if dry_run:
         print(executors.preview(order, cluster))
     else:
-        executors.submit(order, cluster)
+        executors.submit(order, cluster, main=context.obj)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ import jobs
 ROOT = Path(__file__).parents[2]
 STEPS = 8
 FIRST, SECOND = "step-00000002", "step-00000004"
-GATED = {**jobs.ONE_THREAD, "PYTHONPATH": str(Path(__file__).with_name("gate"))}
+GATED = {**jobs.ONE_THREAD, "PYTHONPATH": jobs.python_path(Path(__file__).with_name("gate"))}
 ENDS = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
 
 
@@ -151,6 +150,16 @@ def test_a_cancelled_job_saves_and_stays_cancelled(submit, arguments, monkeypatc
 
 
 @pytest.mark.slurm
+def test_a_job_that_makes_no_progress_is_not_requeued(cluster, arguments, monkeypatch):
+    monkeypatch.setenv("HOLD_AT", "config.yaml")
+    job = sbatch(arguments("a"), "--nodes=1")
+    job.wait_for(Path("a/held-config.yaml").exists)
+    slurm("scancel", "--signal=USR2", job.id)
+    assert "the job is not requeued" in job.ends("FAILED")
+    assert jobs.checkpoints("a")[-1].name == "step-00000001"
+
+
+@pytest.mark.slurm
 def test_each_run_of_a_sweep_has_its_own_folder_and_fate(submit, arguments):
     good, bad = submit("--sweep", "run.seed=1,2", "cluster.sbatch.hold=true", *arguments("sweep"))
     array = good.field("ArrayJobId")
@@ -200,8 +209,7 @@ def test_ctrl_c_saves_a_local_job(arguments):
 
 
 def test_the_launcher_restarts_two_nodes_and_passes_on_a_signal(arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = jobs.free_port()
     line = [ROOT / "launch/torchrun.sh", "--nodes=2", "--master", "127.0.0.1", "--port", port]
     shared = {**GATED, "HOLD_AT": f"{FIRST},{SECOND}", "PET_LOCAL_ADDR": "127.0.0.1"}
     nodes = [
@@ -219,6 +227,17 @@ def test_the_launcher_restarts_two_nodes_and_passes_on_a_signal(arguments):
         for node in nodes:
             jobs.kill(node)
     assert "Resuming from step 2" in output and "Saved step 5, and stopped on SIGUSR2" in output
+
+
+def test_the_launcher_gives_ranks_ten_minutes_to_save():
+    code = """
+import runpy
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+SubprocessContext._close = lambda self, death_sig, timeout: print("Waiting for", timeout)
+runpy.run_module("t2i_dist.cluster.torchrun", run_name="__main__")
+"""
+    line = [sys.executable, "-c", code, *jobs.LOCAL_RENDEZVOUS, "--no-python", "true"]
+    assert set(re.findall(r"Waiting for (\d+)", jobs.finish(jobs.start(line)))) == {"600"}
 
 
 @pytest.mark.parametrize("words", ["--nodes 2", "--nodes", "--node-rank=1", "--restarts x"])

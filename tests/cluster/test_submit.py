@@ -36,7 +36,10 @@ def submit(tiny_data, capsys):
 
 
 def test_help_imports_nothing_slow():
-    code = "import sys, t2i_dist.commands.cli\n"
+    """Even with every import eager, as on Python 3.12: signal handlers must come before torch."""
+    code = "import sys\n"
+    code += "getattr(sys, 'set_lazy_imports_filter', id)(lambda *_: False)\n"
+    code += "import t2i_dist.commands.cli\n"
     code += "print({'torch', 'submitit', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
