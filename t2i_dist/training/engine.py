@@ -26,7 +26,7 @@ LARGEST_KEPT_WHOLE = 10_000  # elements of a parameter that stage 3 does not gat
 
 @cache
 def _deepspeed(device_type: str) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device_type)
+    os.environ["DS_ACCELERATOR"] = device_type
     logging.getLogger("DeepSpeed").disabled = True  # it warns of what we chose on purpose
     import deepspeed
 

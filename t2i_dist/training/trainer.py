@@ -11,7 +11,7 @@ from t2i_dist.config import Config
 from t2i_dist.data.loader import Feed
 from t2i_dist.errors import explain
 from t2i_dist.runs.checkpoint import Checkpoint
-from t2i_dist.runtime import graphs
+from t2i_dist.runtime import graphs, watchdog
 from t2i_dist.runtime.world import World
 from t2i_dist.training import ema, plan, replay, setup, state
 from t2i_dist.training.engine import Engine
@@ -68,6 +68,11 @@ class Trainer:
         rates = torch.tensor([rate, 2 * rate])
         return [StepInput(due, rates, feed) for due in patterns for feed in feeds]
 
+    def trials(self) -> list[StepInput]:
+        """For the check: every variant, each time with other data, noise and rates."""
+        steps = enumerate(TRIAL_RATES, 2)
+        return [given for step, rate in steps for given in self._variants(step, rate)]
+
     def speed_up(self) -> str | None:
         """Compile and capture the step as planned, check it, and put the state back as it was.
 
@@ -93,8 +98,7 @@ class Trainer:
             problem = graphs.first_line(error)
         if problem := next(filter(None, self.world.gather(problem)), None):
             return problem
-        trials = [t for step, r in enumerate(TRIAL_RATES, 2) for t in self._variants(step, r)]
-        self.gaps = replay.gaps(self.run, eager, trials, self.engines)
+        self.gaps = replay.gaps(self.run, eager, self.trials(), self.engines)
         start.restore()
         return next(filter(None, self.world.gather(replay.mismatch(self.gaps))), None)
 
@@ -110,7 +114,9 @@ class Trainer:
 def build(config: Config, inputs: Inputs, saved: Checkpoint | None, world: World) -> Trainer:
     """With the fastest step that passes its check."""
     trainer = Trainer(config, inputs, saved, world)
-    if not (problem := trainer.speed_up()):
+    with watchdog.slow():
+        problem = trainer.speed_up()
+    if not problem:
         return trainer
     kind = "CUDA graph" if trainer.plan.graph else "compiled step"
     world.say(f"The {kind} failed, so steps run eagerly: {problem}")

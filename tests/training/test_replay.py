@@ -82,7 +82,8 @@ def test_wrong_gradients_are_found(overrides, tmp_path, monkeypatch, capsys):
         return function if function.__name__ == "assemble" else loss
 
     monkeypatch.setattr(torch, "compile", halved)
-    assert jobs.command("train", *overrides("paper-diffusion", tmp_path, *FAST)) == 0
+    changes = overrides("paper-diffusion", tmp_path, *FAST)
+    assert jobs.command("train", "--config", "paper-diffusion", *changes) == 0
     assert "its momentum differed" in capsys.readouterr().out
 
 
@@ -108,7 +109,8 @@ def mixed_lengths(tmp_path_factory):
         Image.new("RGB", (8, 8), (number, 0, 0)).save(source / f"{number}.png")
         words = 30 if number % 100 == 0 else 1 + number % 5
         (source / f"{number}.txt").write_text("red " * words)
-    assert jobs.command("prepare", source, "--out", out := source.with_name("mixed-set")) == 0
+    out = source.with_name("mixed-set")
+    assert jobs.command("prepare", source, "--out", out) == 0
     return out
 
 
