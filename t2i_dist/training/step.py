@@ -1,5 +1,7 @@
 """The device's side of a training step: assemble the batch, run each phase, update the EMA."""
 
+import logging
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +42,9 @@ type Step = Callable[[StepInput], StepOutput]
 
 def _compile[F: Callable[..., Any]](function: F) -> F:
     """Shapes are fixed, so nothing compiles again in mid-run, where it would stall all ranks."""
+    # Neither bears on us: text features are fp16 on purpose, and a CPU needs no CUDA toolkit.
+    warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     return torch.compile(function, dynamic=False)  # type: ignore[return-value]
 
 

@@ -101,7 +101,7 @@ def test_a_bad_model_file_is_named(trained, tmp_path):
         path.write_bytes(content)
         with pytest.raises(UserError, match="incomplete, or is not a model file"):
             t2i_dist.load(tmp_path)
-    safetensors.torch.save_file({}, path, {model_file.KEY: '{"format_version": 2}'})
+    safetensors.torch.save_file({}, path, {model_file.KEY: '{"format_version": 99}'})
     with pytest.raises(UserError, match="Upgrade t2i-dist"):
         t2i_dist.load(tmp_path)
 
