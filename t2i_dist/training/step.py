@@ -42,8 +42,9 @@ type Step = Callable[[StepInput], StepOutput]
 
 def _compile[F: Callable[..., Any]](function: F) -> F:
     """Shapes are fixed, so nothing compiles again in mid-run, where it would stall all ranks."""
-    # Neither bears on us: text features are fp16 on purpose, and a CPU needs no CUDA toolkit.
+    # None of these bears on us: text features are fp16 on purpose, and a CPU needs no CUDA.
     warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # its own calls
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     return torch.compile(function, dynamic=False)  # type: ignore[return-value]
 
