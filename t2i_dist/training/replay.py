@@ -16,9 +16,9 @@ from t2i_dist.training.engine import Engine
 from t2i_dist.training.step import DirectStep, Step, StepInput, StepOutput
 
 STEPS_IN_FLIGHT = 4
-# Relative gaps that rounding explains: see "The check" in docs/gpu.md. Adam's first steps follow
+# Relative gaps that rounding explains: see "The check" in docs/graphs.md. Adam's first steps follow
 # the gradient's sign, which rounding flips where it is near 0, so the weights get the most room.
-TOLERANCES = {"batch": 1e-5, "rate": 1e-5, "loss": 0.02, "momentum": 0.25, "weights": 0.6}
+TOLERANCES = {"batch": 1e-5, "rate": 1e-5, "loss": 0.01, "momentum": 0.2, "weights": 0.3}
 TOLERANCES["average"] = TOLERANCES["weights"]
 
 
