@@ -1,5 +1,6 @@
 import gzip
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME, HF_HUB_OFFLINE
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import jobs
 from t2i_dist.data.prepare import MNIST
@@ -31,16 +34,40 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.skip(reason="needs a GPU, and `pytest -m gpu`"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On an offline machine, a GPU test is skipped if it needs weights that are not there."""
+    try:
+        return (yield)
+    except Exception as error:
+        cause = error if HF_HUB_OFFLINE and item.get_closest_marker("gpu") else None
+        while cause:
+            if isinstance(cause, LocalEntryNotFoundError):
+                pytest.skip("its pretrained weights are not on this machine")
+            cause = cause.__cause__ or cause.__context__
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
-    """`once(name, build)` is a folder that `build` fills, once for all of pytest's workers."""
+    """`once(name, build)` is a folder that `build` fills, once for all of pytest's workers.
+
+    An offline machine has no CLIP, so there launch/gpu.sh brings some of them ready-made.
+    """
+    bundled = os.environ.get("T2I_FIXTURES")
     root = tmp_path_factory.getbasetemp()
     root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "once"
 
     def get(name, build):
         with files.lock(root / f"{name}.lock"):
             if not (root / f"{name}.done").exists():
-                build(root / name)
+                if bundled and Path(bundled, name).is_dir():
+                    shutil.copytree(Path(bundled, name), root / name)
+                else:
+                    build(root / name)
                 (root / f"{name}.done").touch()
         return root / name
 
@@ -50,8 +77,6 @@ def once(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(once):
     """Our own caches start empty; pretrained weights stay where they were downloaded."""
-    from huggingface_hub.constants import HF_HOME
-
     os.environ["HF_HOME"] = HF_HOME
     os.environ["XDG_CACHE_HOME"] = str(once("cache", lambda folder: folder.mkdir()))
 
