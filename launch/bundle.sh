@@ -18,7 +18,7 @@ packages=(
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work"/{contents,parts}
-pip=(python -m pip --quiet --disable-pip-version-check)
+pip=(python -m pip -qq --disable-pip-version-check)
 
 echo "Fetching the libraries, in the versions that are in .venv."
 "${pip[@]}" list --format=freeze --exclude-editable >"$work/versions"
@@ -26,7 +26,7 @@ pinned=(--no-deps --constraint "$work/versions")
 "${pip[@]}" wheel "${pinned[@]}" --wheel-dir "$work" deepspeed # which publishes no wheel
 "${pip[@]}" install "${pinned[@]}" --target "$work/contents/site" --no-compile \
     --only-binary=:all: --python-version "${TARGET_PYTHON:-3.12}" \
-    --platform={manylinux2014,manylinux_2_{17..34}}_x86_64 --root-user-action=ignore \
+    --platform={manylinux2014,manylinux_2_{17..34}}_x86_64 \
     "$work"/deepspeed-*.whl "${packages[@]}"
 
 python -m t2i_dist prepare mnist --out "$work/contents/mnist"

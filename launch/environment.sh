@@ -26,6 +26,6 @@ export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
 stamp=.venv/installed${EXTRAS:-}
 if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing t2i-dist into .venv. The first time, that downloads PyTorch."
-    pip install --quiet --disable-pip-version-check --editable ".${EXTRAS:-}" || exit
+    pip install -qq --disable-pip-version-check --editable ".${EXTRAS:-}" || exit
     cp pyproject.toml "$stamp"
 fi
