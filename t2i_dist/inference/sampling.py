@@ -1,7 +1,6 @@
 """The `sample` command's folder: images, their prompts, and a grid."""
 
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from t2i_dist.config import Sampling
 from t2i_dist.data.images import encode_png
 from t2i_dist.data.readers.files import read_text
 from t2i_dist.errors import UserError
+from t2i_dist.inference.output_folder import CAPTIONS, GRID, IMAGES, replacing
 from t2i_dist.inference.pipeline import MAX_IMAGES, Pipeline
-from t2i_dist.runtime import files, hardware, pictures, progress
+from t2i_dist.runtime import hardware, pictures, progress
 from t2i_dist.runtime.chunks import ahead, groups
 
 GRID_ROWS, GRID_COLUMNS = 40, 16
 SAVED_TOGETHER = 32
-MARK = ".samples"  # tells our own output, which may be replaced, from a user's set in that layout
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -25,16 +24,6 @@ def read_prompts(path: Path) -> list[str]:
     if not (prompts := [line.strip() for line in lines if line.strip()]):
         raise UserError(f"{path} holds no prompt. Write one a line.")
     return prompts
-
-
-def _earlier_images(out: Path) -> list[Path]:
-    """What an earlier `sample` left in `out`. Anyone else's files under our names are an error."""
-    if (out / MARK).is_file():
-        return [out / name for name in (out / MARK).read_text().split()]
-    for name in ("images", "metadata.jsonl", "grid.png"):
-        if (out / name).exists():
-            raise UserError(f"{out / name} was not written by `sample`. Choose another --out.")
-    return []
 
 
 def write_samples(
@@ -49,14 +38,11 @@ def write_samples(
     """Replaces an earlier call's samples, once the new ones are all made. Returns the grid."""
     if len(prompts) * count > MAX_IMAGES:
         raise UserError(f"At most {MAX_IMAGES:,} images are made at once. Lower --count.")
-    earlier = _earlier_images(out)
     listed = [prompt for prompt in prompts for _ in range(count)]
-    names = [f"images/{number:06d}.png" for number in range(len(listed))]
+    names = [f"{IMAGES}/{number:06d}.png" for number in range(len(listed))]
     shown: list[list[np.ndarray]] = [[] for _ in prompts[:GRID_ROWS]]
-    draft = files.draft_of(out / "images")
 
     def save(group: list[tuple[int, np.ndarray]]) -> int:
-        (draft / "images").mkdir(parents=True, exist_ok=True)
         for number, pixels in group:
             (draft / names[number]).write_bytes(encode_png(pixels))
         return len(group)
@@ -69,24 +55,12 @@ def write_samples(
                 shown[row].append(pixels)
             yield number, pixels
 
-    try:
+    with replacing(out, [*names, CAPTIONS, GRID]) as draft:
         with progress.bar("Sampling", len(listed), "images") as bar:
             for saved in ahead(save, groups(drawn(), SAVED_TOGETHER), hardware.cores()):
                 bar.update(saved)
-        for path in earlier:
-            if path.parent == out / "images":
-                path.unlink(missing_ok=True)
-        files.write(out / MARK, "\n".join(names).encode())
-        (out / "images").mkdir(exist_ok=True)
-        for name in names:
-            (draft / name).replace(out / name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    lines = (
-        json.dumps({"file_name": n, "text": t}) + "\n" for n, t in zip(names, listed, strict=True)
-    )
-    files.write(out / "metadata.jsonl", "".join(lines).encode())
-    files.write(
-        out / "grid.png", pictures.png(pictures.grid(list(zip(prompts, shown, strict=False))))
-    )
-    return out / "grid.png"
+        rows = ({"file_name": n, "text": t} for n, t in zip(names, listed, strict=True))
+        (draft / CAPTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        grid = pictures.grid(list(zip(prompts, shown, strict=False)))
+        (draft / GRID).write_bytes(pictures.png(grid))
+    return out / GRID

@@ -6,7 +6,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -16,7 +16,7 @@ DRAFTS = f".*.{'[0-9a-f]' * 8}.draft"  # what `draft_of` makes
 
 
 class Seal(TypedDict):
-    """What a manifest records of a file."""
+    """A file's size and checksum, as a manifest records them."""
 
     bytes: int
     sha256: str
@@ -66,6 +66,22 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def write_checked_json(path: Path, value: dict[str, Any]) -> None:
+    """With a hash of its own, under `sha256`."""
+    write_json(path, {**value, "sha256": fingerprint(value)})
+
+
+def read_checked_json(path: Path) -> dict[str, Any]:
+    """What `write_checked_json` wrote. Raises ValueError, with the reason, for anything else."""
+    if not path.is_file():
+        raise ValueError(f"{path} is missing")
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        value = json.loads(path.read_bytes())
+        if value.pop("sha256") == fingerprint(value):
+            return value
+    raise ValueError(f"{path} is damaged")
+
+
 def seal(path: Path) -> Seal:
     with path.open("rb") as file:
         return Seal(
@@ -89,13 +105,16 @@ def damage(path: Path, expected: Seal, *, read: bool) -> str | None:
 def lock(path: Path, *, busy: str | None = None) -> Iterator[None]:
     """Hold `path` against other processes; the kernel lets go when this one dies.
 
-    If another holds it, wait, or with `busy` fail with that message.
+    If another holds it, wait, or with `busy` fail with that message. The holder may delete `path`.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            # Unlike flock's, this lock is not inherited by forked children that might outlive us.
-            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
-        except (BlockingIOError, PermissionError):
-            raise UserError(busy) from None
-        yield
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            try:
+                # Unlike flock's, this lock is not inherited by forked children that outlive us.
+                fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+            except (BlockingIOError, PermissionError):
+                raise UserError(busy) from None
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
+                yield
+                return
