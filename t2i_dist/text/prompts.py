@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from t2i_dist.errors import UserError
-from t2i_dist.runtime import files
+from t2i_dist.runtime import cache, files
 from t2i_dist.text import encoders
 from t2i_dist.text.base import TextEncoder, TextSpec
 from t2i_dist.text.features import MAX_CHARACTERS, Features
@@ -43,8 +42,7 @@ class Prompts:
                 found[prompt] = features, cut
                 buffer = io.BytesIO()
                 np.savez(buffer, features=features, cut=cut)
-                with suppress(OSError):  # a read-only home folder only costs time
-                    files.write(self._path(prompt), buffer.getvalue())
+                cache.store(self._path(prompt), buffer.getvalue())
         entries = {prompt: entry for prompt, entry in found.items() if entry}
         for prompt in (prompt for prompt, (_, cut) in entries.items() if cut):
             warnings.warn(
@@ -57,9 +55,9 @@ class Prompts:
         """The features, and whether the prompt was cut."""
         if prompt in self.known and len(self.known[prompt]) <= self.spec.length:
             return self.known[prompt], False
-        if not self._path(prompt).is_file():
+        if (content := cache.recall(self._path(prompt))) is None:
             return None
-        with np.load(self._path(prompt)) as entry:
+        with np.load(io.BytesIO(content)) as entry:
             return entry["features"], bool(entry["cut"])
 
     def _path(self, prompt: str) -> Path:
