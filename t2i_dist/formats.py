@@ -11,6 +11,8 @@ from typing import Any, Literal
 from t2i_dist.errors import UserError
 
 VERSION = 2
+# What reading a header that no release wrote can raise.
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, RecursionError)
 
 type Header = dict[str, Any]
 type Kind = Literal["set", "checkpoint", "model"]
@@ -42,6 +44,7 @@ def _renamed_1(owner: Header, prefix: str = "") -> dict[str, str]:
 def _checkpoint_1(manifest: Header) -> Header:
     config = manifest["progress"]["config"]
     progress = manifest["progress"] | {"config": _settings_1(config)}
+    progress |= {"first_steps": config["train"]["steps"], "first_loss": None}
     return manifest | {"progress": progress, "renamed": _renamed_1(config)}
 
 
@@ -69,7 +72,7 @@ def upgrade(kind: Kind, header: Header, path: Path) -> Header:
     """The header as this release would write it. Its `format_version` stays the file's own.
 
     Where tensors have new names, the result lists them under `renamed`: see `tensor_name`.
-    A header that no release wrote raises KeyError, TypeError or ValueError.
+    A header that no release wrote raises one of `MALFORMED`.
     """
     version = header["format_version"]
     if version > VERSION:

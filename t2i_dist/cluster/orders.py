@@ -12,11 +12,11 @@ import yaml
 
 from t2i_dist.cluster.settings import Cluster
 from t2i_dist.cluster.task import Task
-from t2i_dist.config import DEFAULT_DATA, Config, parse_metrics
+from t2i_dist.config import Config, parse_metrics
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, job
-from t2i_dist.runs import layout, model_file, recipes
+from t2i_dist.runs import layout, model_file, recipes, training_set
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 from t2i_dist.training import inputs, preflight, run_folder
@@ -65,7 +65,8 @@ def _check(config: Config, ranks: int, dry_run: bool) -> None:
     folder, alone = Path(config.run.dir), World(torch.device("cpu"))
     preflight.check_ranks(config, ranks)
     run_folder.check_owner(folder)
-    if dry_run and config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists():
+    if dry_run and inputs.lacks_default_data(config):
+        preflight.check_before_mnist(config)
         return
     inputs.ensure_default_data(config)  # here, as compute nodes are often offline
     opened = preflight.check(config, ranks)
@@ -85,7 +86,7 @@ def training(
         raise UserError("Two runs of the sweep would share a folder. Give each value once.")
     configs = [recipes.resolve(recipe, [*overrides, *runs[run], f"run.dir={run}"]) for run in runs]
     order = Order(_plain(first.recipe), _log_folder(root, cluster), [], {})
-    for config in configs:
+    for config in map(inputs.with_teachers_data, configs):
         _check(config, cluster.nodes * cluster.tasks, dry_run)
         # The job reads a copy, as the recipe's file may be edited while it waits. Paths go on the
         # command line, where nothing can take them for YAML.
@@ -110,7 +111,7 @@ def evaluation(words: list[str], options: Mapping[str, Any], cluster: Cluster) -
     data = Prepared(options["data"]) if options["data"] else None
     if is_run := job.Request(target).is_run:
         metadata = model_file.read(target).metadata
-        data = data or job.training_set(target, metadata)
+        data = data or training_set.require(target, metadata)
     evaluator.chosen_metrics(parse_metrics(options["metrics"]), data)
     folder = _log_folder(target if is_run and target.is_dir() else EVALUATIONS, cluster)
     return Order("evaluate", folder, [Task(words)], {})

@@ -1,21 +1,19 @@
 """The `evaluate` command: from a run or a folder to scores, which a run keeps."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from t2i_dist.data.prepared import MANIFEST, Prepared, last_seen
+from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
-from t2i_dist.evaluation import evaluator, verdict
+from t2i_dist.evaluation import evaluator, kept, verdict
 from t2i_dist.evaluation.evaluator import Options, Score
 from t2i_dist.evaluation.folder import Folder
 from t2i_dist.evaluation.subjects import Generated, Subject
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import layout, model_file
-from t2i_dist.runs.model_file import Metadata
+from t2i_dist.runs import layout, model_file, training_set
+from t2i_dist.runs.model_file import ModelFile
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 
@@ -37,75 +35,61 @@ class Request:
         return self.target.suffix == ".safetensors" or any(map(Path.exists, marks))
 
 
-def training_set(run: Path, metadata: Metadata) -> Prepared:
-    """Where the run's folder says, or where this user last trained on it."""
-    places = [
-        model_file.locate(run).resolve().parent / metadata.data_dir,
-        *last_seen(metadata.data),
-    ]
-    for folder in places:
-        if (folder / MANIFEST).is_file() and (
-            data := Prepared(folder)
-        ).fingerprint == metadata.data:
-            return data
-    raise UserError("The set that the model was trained on has moved. Name it with --data.")
+def _score(
+    subject: Subject, data: Prepared | None, options: Options, world: World
+) -> dict[str, Score]:
+    scores = evaluator.evaluate(subject, data, options, world)
+    if data and "accuracy" in scores:
+        scored = subject.labels[: scores["accuracy"]["images"]]
+        if unscored := [name for label, name in enumerate(data.classes) if label not in scored]:
+            world.say(f"Not scored: {len(unscored)} of the classes, such as {unscored[0]!r}.")
+    return scores
 
 
-def open_subject(request: Request, world: World) -> tuple[Subject, Prepared | None]:
+def score_model(
+    model: ModelFile, data: Prepared, request: Request, world: World
+) -> dict[str, Score]:
+    """A run's folder keeps the scores, for the report."""
     with world.together():
-        if not request.target.exists():
-            raise UserError(f"{request.target} does not exist. Name a run, or a folder of images.")
-        data = Prepared(request.data) if request.data else None
-        if request.is_run:
-            pipeline = Pipeline(
-                model_file.read(request.target), world.device, request.options.precision
-            )
-            data = data or training_set(request.target, pipeline.metadata)
-            sampling = pipeline.sampling(request.sampling)
-            return Generated(
-                pipeline, data, request.count or DEFAULT_COUNT, sampling, request.seed
-            ), data
-    return Folder(request.target, data, request.count, world), data
-
-
-def _identity(run: Path, data: Prepared) -> str:
-    return files.fingerprint([files.seal(model_file.locate(run)), data.fingerprint])
-
-
-def kept_scores(run: Path, data: Prepared) -> dict[int, dict[str, Score]]:
-    """The newest scores that this very model got, by the number of sampling steps."""
-    if not (run / layout.SCORES).is_file():
-        return {}
-    kept = json.loads((run / layout.SCORES).read_bytes())
-    if kept["of"] != _identity(run, data):
-        return {}
-    return {int(steps): scores for steps, scores in kept["by_steps"].items()}
+        pipeline = Pipeline(model, world.device, request.options.precision)
+        sampling, count = pipeline.sampling(request.sampling), request.count or DEFAULT_COUNT
+        subject = Generated(pipeline, data, count, sampling, request.seed)
+    if not len(data.test):
+        world.say(f"{data.folder} has no test image, so the prompts are training captions.")
+    scores = _score(subject, data, request.options, world)
+    if world.leads and request.target.is_dir():
+        evaluation = kept.Evaluation(
+            weights=model.fingerprint,
+            step=model.metadata.step,
+            data=data.fingerprint,
+            count=count,
+            sampling=sampling,
+            seed=request.seed,
+            precision=request.options.precision,
+            scores=scores,
+        )
+        kept.store(request.target, evaluation)
+    return scores
 
 
 def score(request: Request, world: World) -> dict[str, Score]:
-    """A run's folder keeps its scores for the report, unless they are for another guidance."""
-    subject, data = open_subject(request, world)
-    changed = {name for name, value in request.sampling.items() if value is not None}
-    keeps = request.is_run and request.target.is_dir() and changed <= {"steps"}
-    identity = data and keeps and _identity(request.target, data)  # before training moves on
-    scores = evaluator.evaluate(subject, data, request.options, world)
-    if data and "accuracy" in scores:
-        unscored = [name for label, name in enumerate(data.classes) if label not in subject.labels]
-        if unscored:
-            world.say(f"Not scored: {len(unscored)} of the classes, such as {unscored[0]!r}.")
-    if identity and data and world.leads and isinstance(subject, Generated):
-        kept = kept_scores(request.target, data)
-        kept.setdefault(subject.sampling.steps, {}).update(scores)
-        with suppress(OSError):  # someone else's run
-            files.write_json(request.target / layout.SCORES, {"of": identity, "by_steps": kept})
-    return scores
+    target = request.target
+    with world.together():
+        if not target.exists():
+            raise UserError(f"{target} does not exist. Name a run, or a folder of images.")
+        data = Prepared(request.data) if request.data else None
+        if model := model_file.read(target) if request.is_run else None:
+            data = data or training_set.require(target, model.metadata)
+    if model and data:
+        return score_model(model, data, request, world)
+    return _score(Folder(target, data, request.count, world), data, request.options, world)
 
 
 def run(request: Request, out: Path | None, world: World) -> None:
     scores = score(request, world)
     world.say(verdict.table(scores))
     document: dict[str, Any] = {"subject": str(request.target), **scores}
-    if (missed := verdict.missed(scores)) is not None:
-        document["quality_bar"] = {"passed": not missed, "missed": missed}
+    if judged := verdict.judge(scores):
+        document["quality_bar"] = judged
     if out:
         world.first(lambda: files.write_json(out, document))

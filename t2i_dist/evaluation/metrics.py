@@ -71,8 +71,12 @@ def inception_score(logits: Tensor) -> tuple[float, float]:
     return float(torch.stack(scores).mean()), float(torch.stack(scores).std(correction=0))
 
 
-def kernel_distance(a: Tensor, b: Tensor) -> tuple[float, float]:
-    """KID: the unbiased MMD² under a cubic kernel, as mean and deviation over fixed subsets."""
+def kernel_distance(a: Tensor, b: Tensor, world: World) -> tuple[float, float]:
+    """KID: the unbiased MMD² under a cubic kernel, as mean and deviation over fixed subsets.
+
+    Each rank computes a share of the kernel, on its device.
+    """
+    a, b = a.to(world.device), b.to(world.device)
 
     def kernel(x: Tensor, y: Tensor) -> Tensor:
         return (x.double() @ y.double().T).div_(x.shape[1]).add_(1).pow_(3)
@@ -82,18 +86,20 @@ def kernel_distance(a: Tensor, b: Tensor) -> tuple[float, float]:
     picks = [
         torch.stack(
             [torch.randperm(len(x), generator=generator)[:size] for _ in range(KID_SUBSETS)]
-        )
+        ).to(world.device)
         for x in (a, b)
     ]
 
     def sums(x: Tensor, rows: Tensor, y: Tensor, columns: Tensor) -> Tensor:
         """The kernel's sum over each pair of subsets."""
         if max(len(x), len(y)) > KID_WHOLE_KERNEL:
-            return torch.stack(
-                [kernel(x[i], y[j]).sum() for i, j in zip(rows, columns, strict=True)]
-            )
-        left = torch.zeros(KID_SUBSETS, len(x)).double().scatter_(1, rows, 1)
-        return (left @ kernel(x, y)).gather(1, columns).sum(1)
+            own = x.new_zeros(KID_SUBSETS, dtype=torch.float64)
+            for subset in world.share(KID_SUBSETS):
+                own[subset] = kernel(x[rows[subset]], y[columns[subset]]).sum()
+            return world.add(own)
+        share = slice(world.share(len(x)).start, world.share(len(x)).stop)
+        chosen = x.new_zeros(KID_SUBSETS, len(x), dtype=torch.float64).scatter_(1, rows, 1)
+        return world.add((chosen[:, share] @ kernel(x[share], y)).gather(1, columns).sum(1))
 
     def within(x: Tensor, rows: Tensor) -> Tensor:
         squares = torch.cat([tile.square().sum(1) for tile in _tiles(x)])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, weights
+from t2i_dist.text.clip import image_tower
 
 TIMM, ORIGINAL = "timm", "2015"
 CLIP_NAME = "CLIP ViT-B/32 (OpenAI)"
@@ -102,7 +103,8 @@ class OriginalInception(nn.Module):
         self.network = _streamline(network)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return torch.cat(self.network(_rgb(_planes(pixels))), 1)
+        with torch.autocast(pixels.device.type, enabled=False):  # published scores are fp32's
+            return torch.cat(self.network(_rgb(_planes(pixels))), 1)
 
 
 def inception(choice: str) -> nn.Module:
@@ -113,8 +115,6 @@ class ClipImages(nn.Module):
     """Returns CLIP's image vectors [B, 512]."""
 
     def __init__(self, device: torch.device) -> None:
-        from t2i_dist.text.clip import image_tower
-
         super().__init__()
         self.tower = image_tower(device)
         self.mean, self.std = (

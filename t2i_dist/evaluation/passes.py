@@ -1,9 +1,9 @@
 """One pass over a set of images, shared among the ranks, for all the networks that need it."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation import classifier, metrics, networks
 from t2i_dist.evaluation.subjects import Real, Subject, draw_rows
-from t2i_dist.runtime import files, hardware, progress
+from t2i_dist.runtime import cache, files, hardware, progress
 from t2i_dist.runtime.chunks import chunks
 from t2i_dist.runtime.world import World
 from t2i_dist.text.clip import Clip
@@ -27,7 +27,7 @@ NOVELTY_QUERIES = 2000
 
 
 class Probe(NamedTuple):
-    """A row of numbers for each image. Its network is loaded only if some image needs it."""
+    """A feature extractor: a row of numbers for each image. Its network loads on first use."""
 
     key: str  # names the function in the cache
     run: Callable[[Subject, np.ndarray, Tensor], Tensor]  # of the subject, rows and their pixels
@@ -36,11 +36,14 @@ class Probe(NamedTuple):
 class Rows:
     """This rank's share of a probe's rows. Both properties are collectives."""
 
-    def __init__(self, own: Tensor, world: World) -> None:
-        self.own, self.world = own, world
+    def __init__(self, own: Tensor, start: int, world: World) -> None:
+        self.own, self.start, self.world = own, start, world
 
     def columns(self, columns: slice) -> "Rows":
-        return Rows(self.own[:, columns], self.world)
+        return Rows(self.own[:, columns], self.start, self.world)
+
+    def first(self, count: int) -> "Rows":
+        return Rows(self.own[: max(0, count - self.start)], self.start, self.world)
 
     @cached_property
     def whole(self) -> Tensor:
@@ -53,16 +56,20 @@ class Rows:
 
 
 def _cache_path(*key: object) -> Path:
-    return files.cache_folder() / "evaluation" / f"{files.fingerprint(key)[:32]}.safetensors"
+    return files.cache_folder() / "evaluation" / f"{files.fingerprint(key)[:32]}.entry"
 
 
 def _store(path: Path, tensors: dict[str, Tensor]) -> None:
-    with suppress(OSError):  # a read-only home folder only costs time
-        files.write(path, safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}))
+    cache.store(path, safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}))
+
+
+def _recall(path: Path) -> dict[str, Tensor] | None:
+    content = cache.recall(path)
+    return safetensors.torch.load(content) if content else None
 
 
 def _large(build: Callable[[], nn.Module], world: World, bf16: bool) -> Callable[[Tensor], Tensor]:
-    network = cache(lambda: build().to(world.device))
+    network = functools.cache(lambda: build().to(world.device))
 
     def run(pixels: Tensor) -> Tensor:
         with hardware.autocast(world.device, bf16):
@@ -73,6 +80,7 @@ def _large(build: Callable[[], nn.Module], world: World, bf16: bool) -> Callable
 
 
 def inception_probe(choice: str, world: World, bf16: bool) -> Probe:
+    bf16 &= choice == networks.TIMM  # the 2015 network always runs in fp32
     run = _large(lambda: networks.inception(choice), world, bf16)
     return Probe(f"{networks.inception_name(choice)} {bf16=}", lambda _, __, pixels: run(pixels))
 
@@ -82,7 +90,7 @@ def clip_probe(world: World, bf16: bool) -> Probe:
 
     Both sides are CLIP's own, whichever text encoder the model is conditioned on.
     """
-    clip = cache(lambda: Clip(world.device))
+    clip = functools.cache(lambda: Clip(world.device))
     embed = _large(lambda: networks.ClipImages(world.device), world, bf16)
 
     def run(subject: Subject, rows: np.ndarray, pixels: Tensor) -> Tensor:
@@ -98,8 +106,8 @@ def trained_classifier(data: Prepared, world: World) -> classifier.Classifier:
     path = _cache_path(classifier.NAME, data.fingerprint)
 
     def obtain() -> dict[str, Tensor]:
-        if path.is_file():
-            return safetensors.torch.load_file(path)
+        if stored := _recall(path):
+            return stored
         print("Training the classifier that judges this set. It is kept for next time.", flush=True)
         rows = np.sort(draw_rows(data.train, classifier.MOST_IMAGES, 0))
         images = [
@@ -128,10 +136,10 @@ def classifier_probe(data: Prepared, world: World) -> Probe:
 
 
 def _pass(
-    subject: Subject, probes: Mapping[str, Probe], world: World, keep: int
+    subject: Subject, count: int, probes: Mapping[str, Probe], world: World, keep: int
 ) -> dict[str, Tensor]:
     """Each probe's rows for this rank's share, and the pixels of those among the first `keep`."""
-    share = world.share(subject.count)
+    share = world.share(count)
     found: dict[str, Tensor] = {}
     kept = []
     name = f"{subject.split.name.capitalize()} images" if isinstance(subject, Real) else "Scoring"
@@ -165,30 +173,37 @@ def _novelty(pixels: Tensor, data: Prepared, world: World) -> Tensor:
 
 
 def measure(
-    subject: Subject, probes: Mapping[str, Probe], world: World, novel_to: Prepared | None = None
+    subject: Subject,
+    count: int,
+    probes: Mapping[str, Probe],
+    world: World,
+    novel_to: Prepared | None,
 ) -> dict[str, Rows]:
-    """Every probe's rows, and with `novel_to` the first images' novelty. Real ones are cached."""
+    """Each probe's rows for the first `count` images, and with `novel_to` their novelty.
+
+    Those of real images are cached.
+    """
     keys = {kind: probe.key for kind, probe in probes.items()} | (
         {"novelty": "novelty"} if novel_to else {}
     )
     paths = (
-        {kind: _cache_path(key, subject.key) for kind, key in keys.items()}
+        {kind: _cache_path(key, subject.key, count) for kind, key in keys.items()}
         if isinstance(subject, Real)
         else {}
     )
     found = {}
     for kind, path in paths.items():
-        if all(world.gather(path.is_file())):
-            rows = safetensors.torch.load_file(path)["rows"]
-            share = world.share(len(rows))
-            found[kind] = Rows(rows[share.start : share.stop], world)
+        stored = _recall(path)
+        if all(world.gather(stored is not None)) and stored:
+            share = world.share(len(stored["rows"]))
+            found[kind] = Rows(stored["rows"][share.start : share.stop], share.start, world)
     if missing := [kind for kind in keys if kind not in found]:
         wanted = {kind: probes[kind] for kind in missing if kind in probes}
-        own = _pass(subject, wanted, world, NOVELTY_QUERIES if "novelty" in missing else 0)
+        own = _pass(subject, count, wanted, world, NOVELTY_QUERIES if "novelty" in missing else 0)
         if novel_to and "novelty" in missing:
             own["novelty"] = _novelty(own["pixels"], novel_to, world)
         for kind in missing:
-            found[kind] = Rows(own[kind], world)
+            found[kind] = Rows(own[kind], world.share(count).start, world)
             if kind in paths:
                 whole = found[kind].whole
                 if world.leads:

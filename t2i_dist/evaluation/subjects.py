@@ -42,16 +42,21 @@ def draw_rows(split: Split, count: int, draw: int, like_test: bool = False) -> n
     turns = np.arange(looked_at) - np.searchsorted(labels[by_class], labels[by_class])
     in_turn = np.argsort(turns, kind="stable")
     if like_test:
-        asked = split.data.held_out.samples["label"][asked_rows(split.data, count)]
+        asked = asked_split(split.data).samples["label"][asked_rows(split.data, count)]
         quota = np.bincount(asked, minlength=len(split.data.classes))
         matching = in_turn[(turns < quota[labels[by_class]])[in_turn]]
         in_turn = matching if len(matching) > 1 else in_turn
     return rows[by_class[in_turn][:count]]
 
 
+def asked_split(data: Prepared) -> Split:
+    """Whose captions are the prompts. A set with no test image has only training captions."""
+    return data.test if len(data.test) else data.train
+
+
 def asked_rows(data: Prepared, count: int) -> np.ndarray:
-    """The test samples whose captions a model is asked for, repeated if they are too few."""
-    return np.resize(draw_rows(data.held_out, count, 0), count)
+    """The samples whose captions a model is asked for, repeated if they are too few."""
+    return np.resize(draw_rows(asked_split(data), count, 0), count)
 
 
 class Real:
@@ -88,8 +93,8 @@ class Generated:
         rows = asked_rows(data, count)
         self.pipeline, self.data, self.sampling = pipeline, data, sampling
         self.count, self.batch_size = count, pipeline.batch_size
-        self.labels = data.held_out.samples["label"][rows]
-        self.numbers = data.held_out.first_captions(rows)
+        self.labels = asked_split(data).samples["label"][rows]
+        self.numbers = asked_split(data).first_captions(rows)
         self.seeds = image_seeds(data.strings(self.numbers), seed)
         [self.empty] = data.features(np.array([EMPTY_CAPTION]))
 

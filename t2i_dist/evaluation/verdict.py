@@ -1,6 +1,7 @@
 """The quality bar, and scores as a table."""
 
 from collections.abc import Mapping
+from typing import NotRequired, TypedDict
 
 from t2i_dist.evaluation.evaluator import Score
 
@@ -18,15 +19,28 @@ TITLES = {
     "clip": "CLIP score",
 }
 BAR = ("accuracy", "classifier_distance", "classifier_recall", "novelty")
+FEWEST_IMAGES = 100  # with fewer on any side, chance decides
 
 
-def missed(scores: Mapping[str, Score]) -> list[str] | None:
-    """Which parts of the quality bar are not met; None if some were not measured.
+class Verdict(TypedDict):
+    passed: bool | None  # None if the images are too few to say
+    missed: list[str]
+    reason: NotRequired[str]  # why there is no verdict
 
-    All four count at once: a collapsed model is accurate, and copies are all but novel.
+
+def judge(scores: Mapping[str, Score]) -> Verdict | None:
+    """The quality bar; None if some of its scores were not measured.
+
+    All four must hold at once: a collapsed model is accurate, and copies pass all but novelty.
     """
     if not all(name in scores for name in BAR):
         return None
+    fewest = min(
+        min(s["real_images"], s["test_images"] or s["images"]) for s in map(scores.__getitem__, BAR)
+    )
+    if fewest < FEWEST_IMAGES:
+        reason = f"it needs {FEWEST_IMAGES} generated, training and test images, and had {fewest}"
+        return Verdict(passed=None, missed=[], reason=reason)
     accuracy, distance, recall, novelty = (scores[name]["mean"] for name in BAR)
     real = [scores[name]["real"] or 0 for name in BAR]
     met = (
@@ -35,7 +49,8 @@ def missed(scores: Mapping[str, Score]) -> list[str] | None:
         recall >= 0.9 * real[2],
         novelty >= 0.85 * real[3],
     )
-    return [name for name, good in zip(BAR, met, strict=True) if not good]
+    missed = [name for name, good in zip(BAR, met, strict=True) if not good]
+    return Verdict(passed=not missed, missed=missed)
 
 
 def number(name: str, value: float | None, std: float | None = None) -> str:
@@ -48,18 +63,35 @@ def number(name: str, value: float | None, std: float | None = None) -> str:
 
 
 def sentence(scores: Mapping[str, Score]) -> str:
-    if (failures := missed(scores)) is None:
+    if not (verdict := judge(scores)):
         return "not measured"
-    return f"missed ({', '.join(TITLES[name] for name in failures)})" if failures else "passed"
+    if verdict["passed"] is None:
+        return f"no verdict ({verdict['reason']})"
+    failures = ", ".join(TITLES[name] for name in verdict["missed"])
+    return f"missed ({failures})" if failures else "passed"
+
+
+def counts(score: Score) -> tuple[str, str, str]:
+    """The images that were scored, the real ones beside them, and those both were compared with."""
+    return (
+        f"{score['images']:,}",
+        f"{score['real_images']:,} {score['real_split']}" if score["real_images"] else "-",
+        f"{score['test_images']:,} test" if score["test_images"] else "-",
+    )
 
 
 def table(scores: Mapping[str, Score]) -> str:
-    rows = [("", "Score", "Real", "Images", "Network")]
+    rows = [("", "Score", "Real", "Images", "Real images", "Against", "Network")]
     for name, score in scores.items():
         own, real = number(name, score["mean"], score.get("std")), number(name, score["real"])
-        rows.append((TITLES[name], own, real, f"{score['images']:,}", score["network"]))
+        rows.append((TITLES[name], own, real, *counts(score), score["network"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if missed(scores) is not None:
+    lines += [
+        f"Real images are from the set {name}."
+        for name in {s["set"] for s in scores.values()}
+        if name
+    ]
+    if judge(scores):
         lines.append(f"Quality bar: {sentence(scores)}.")
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """All that the report shows of one run: read from its folder, or measured now."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import SCALARS, Even
 
 from t2i_dist.config import Metric
 from t2i_dist.data.prepared import Prepared
-from t2i_dist.evaluation import evaluator, job
+from t2i_dist.data.showcase import showcase
+from t2i_dist.evaluation import evaluator, job, kept
 from t2i_dist.evaluation.evaluator import Score
-from t2i_dist.evaluation.passes import NOVELTY_QUERIES
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import layout, model_file
+from t2i_dist.runs import layout, model_file, training_set
 from t2i_dist.runs.model_file import Metadata
 from t2i_dist.runtime import pictures
 from t2i_dist.runtime.world import World
@@ -31,6 +32,7 @@ class Findings:
     metadata: Metadata
     weights: int
     curves: dict[str, Curve]  # empty for a model file on its own
+    data: Prepared | None
     by_steps: dict[int, dict[str, Score]]  # scores, by the number of sampling steps
     grid: Image.Image | None
     images_per_second: float | None
@@ -68,9 +70,12 @@ def read_curves(run: Path) -> dict[str, Curve]:
     return {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()[SCALARS]}
 
 
-def _sample(pipeline: Pipeline) -> tuple[Image.Image, float]:
+def _sample(pipeline: Pipeline, data: Prepared) -> tuple[Image.Image, float]:
     """The grid, and the images a second at which `generate` makes it."""
-    prompts = pipeline.metadata.prompts[1:]
+    numbers = showcase(data)[0]
+    prompts = data.strings(numbers)
+    known = dict(zip(prompts, data.features(numbers), strict=True))
+    pipeline.prompts.known = {**known, **pipeline.prompts.known}  # so no text encoder is loaded
     listed = [prompt for prompt in prompts for _ in range(COLUMNS)]
     pipeline.generate(prompts[0])  # the first call pays for start-up
     began, rounds = time.perf_counter(), 0
@@ -90,22 +95,19 @@ def examine(
     common = str(run), model.metadata, weights, read_curves(run)
     if not pipeline.method.generates:
         picture = layout.preview(run, model.metadata.step)
-        return Findings(*common, {}, Image.open(picture) if picture.is_file() else None, None)
-    data = Prepared(data_dir) if data_dir else job.training_set(run, model.metadata)
+        return Findings(*common, None, {}, Image.open(picture) if picture.is_file() else None, None)
+    data = Prepared(data_dir) if data_dir else training_set.require(run, model.metadata)
     count = count or job.DEFAULT_COUNT
-    by_steps = {
-        steps: {
-            name: score
-            for name, score in kept.items()
-            if score["images"] == (min(count, NOVELTY_QUERIES) if name == "novelty" else count)
-        }
-        for steps, kept in job.kept_scores(run, data).items()
-    }
-    scores = by_steps.setdefault(model.metadata.spec.sample.steps, {})
-    quick = set(evaluator.quick_metrics(data)) & set(evaluator.chosen_metrics((), data))
-    wanted = [metric for metric in metrics or quick if metric not in scores]
-    if wanted:
-        scores |= job.score(
-            job.Request(run, data.folder, count, options=evaluator.Options(wanted)), world
-        )
-    return Findings(*common, by_steps, *_sample(pipeline))
+    pipeline.metadata.spec.shape.text.require(data.shape.text, str(run), str(data.folder))
+    defaults = model.metadata.spec.sample
+    by_steps: dict[int, dict[str, Score]] = defaultdict(dict)
+    for each in kept.recall(run):
+        sampler = each.sampling.model_copy(update={"steps": defaults.steps})
+        same = model.fingerprint, data.fingerprint, count, defaults
+        if (each.weights, each.data, each.count, sampler) == same:
+            by_steps[each.sampling.steps] |= each.scores
+    scores = by_steps[defaults.steps]
+    if wanted := [m for m in metrics or evaluator.quick_metrics(data) if m not in scores]:
+        request = job.Request(run, count=count, options=evaluator.Options(wanted))
+        scores |= job.score_model(model, data, request, world)
+    return Findings(*common, data, by_steps, *_sample(pipeline, data))

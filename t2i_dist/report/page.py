@@ -8,6 +8,7 @@ import jinja2
 
 from t2i_dist.config import Metric
 from t2i_dist.evaluation import verdict
+from t2i_dist.evaluation.evaluator import Score
 from t2i_dist.report.charts import Points, chart
 from t2i_dist.report.findings import Findings, examine
 from t2i_dist.runs import model_file
@@ -36,26 +37,30 @@ def _quality_charts(
     charts = {}
     for name in CHARTED:
         if lines := {run.name: points for run in runs if (points := against(run, name))}:
-            real = next((run.scores[name]["real"] for run in runs if name in run.scores), None)
+            reals = {run.scores[name]["real"] for run in runs if name in run.scores}
+            real = reals.pop() if len(reals) == 1 else None  # one line cannot stand for two sets
             title = verdict.TITLES[name]
             charts[title] = _inline("svg+xml", chart(lines, axis, title, real))
     return charts
 
 
-def _real_rows(runs: Sequence[Findings]) -> list[dict[str, str]]:
+def _set_name(run: Findings) -> str:
+    return run.data.folder.resolve().name if run.data else "-"
+
+
+def _real_rows(runs: Sequence[Findings]) -> list[tuple[str, dict[str, Score]]]:
     """What real images get: a row for each set, and each image count or network that differs."""
-    rows: list[tuple[str, dict[str, str]]] = []
+    rows: list[tuple[Findings, dict[str, Score]]] = []
     for run in runs:
-        own = {name: verdict.number(name, score["real"]) for name, score in run.scores.items()}
-        for data, row in rows:
-            if data == run.metadata.data and all(
-                row.get(name, value) == value for name, value in own.items()
-            ):
-                row |= own
+        for first, row in rows:
+            same_set = first.data and run.data and first.data.fingerprint == run.data.fingerprint
+            shared = row.keys() & run.scores.keys()
+            if same_set and all(row[name]["real"] == run.scores[name]["real"] for name in shared):
+                row |= run.scores
                 break
         else:
-            rows.append((run.metadata.data, {"set": Path(run.metadata.data_dir).name, **own}))
-    return [row for _, row in rows if len(row) > 1]
+            rows.append((run, dict(run.scores)))
+    return [(_set_name(run), row) for run, row in rows if row]
 
 
 def write(
@@ -74,9 +79,8 @@ def write(
             runs=found,
             names=[name for name in verdict.TITLES if any(name in run.scores for run in found)],
             real_rows=_real_rows(found),
-            networks=sorted(
-                {(s["network"], s["images"]) for run in found for s in run.scores.values()}
-            ),
+            networks=sorted({s["network"] for run in found for s in run.scores.values()}),
+            set_name=_set_name,
             quality_charts={
                 "training time": _quality_charts(
                     found, Findings.against_time, "seconds of training"

@@ -5,11 +5,13 @@ from pathlib import Path
 
 CONFIG = "config.yaml"
 MODEL = "model.safetensors"
+LATEST = "latest.safetensors"  # the newest weights, while MODEL keeps better ones
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 SAMPLES = "samples"
 SLURM_LOGS = "slurm"
-SCORES = ".scores.json"  # a name that no --json will have
+SCORES = ".scores"  # a folder, with a file for each evaluation
+DATA_PATH = ".data-path"
 LOCK = ".lock"
 
 

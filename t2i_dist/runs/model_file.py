@@ -1,8 +1,11 @@
 """`model.safetensors`: weights, and all that is needed to sample from them. See docs/formats.md."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,10 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from t2i_dist import formats, seeds
-from t2i_dist.config import Sampling, Section
+from t2i_dist.config import Sampling, Section, Whole
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
@@ -21,6 +25,9 @@ from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
 KEY = "t2i_dist"
+# Building a model may allocate this many times the file's numbers, plus this many, since the
+# file leaves out the networks that only training needs.
+BUILD_FACTOR, BUILD_ALLOWANCE = 4, 2**28
 
 
 class ModelSpec(Section):
@@ -37,6 +44,8 @@ class ModelSpec(Section):
         if self.method not in METHODS:
             raise UserError(f"This release has no method {self.method}. Upgrade t2i-dist.")
         kind = METHODS[self.method]
+        if self.teacher.method not in kind.teachers if self.teacher else kind.teachers:
+            raise UserError(f"The method {self.method} has the wrong teacher.")
         teacher = self.teacher and self.teacher.build()
         with seeds.seeded("weights", seed):
             method = kind(kind.parse_settings(self.model), self.shape, teacher)
@@ -44,15 +53,46 @@ class ModelSpec(Section):
 
 
 class Metadata(Section):
-    """The file's metadata."""
+    """It holds no path and no training caption but class names, so the file can be shared."""
 
     format_version: int = formats.VERSION
     recipe: str
     spec: ModelSpec
-    step: int
-    data_dir: str  # relative to the run's folder, so that a shared model reveals no home folder
+    step: Whole
+    finished: bool = False  # the step is the run's last
     data: str  # the prepared set's fingerprint
     prompts: tuple[str, ...]  # whose features the file holds; the first is ""
+    data_dir: str | None = None  # only format 1 has it: the set's path from the run's folder
+
+
+class _AllocationLimit(TorchFunctionMode):
+    """Stops a constructor before it allocates far more than the file could fill.
+
+    Building on the meta device would show that too, but its imports take two seconds.
+    """
+
+    def __init__(self, numbers: int) -> None:
+        super().__init__()
+        self.left = numbers
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn):
+            count = math.prod(args if isinstance(args[0], int) else args[0])
+            self.left -= count // 8 if kwargs.get("dtype") == torch.uint8 else count
+            if self.left < 0:
+                raise UserError("It describes a far larger model than it holds.")
+        return func(*args, **kwargs)
+
+
+def _tensor_hash(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -60,19 +100,48 @@ class ModelFile:
     metadata: Metadata
     weights: Mapping[str, Tensor]
     prompts: Mapping[str, Features]
+    name: str = "The model file"  # for messages
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights alone."""
+        return _tensor_hash(self.weights)
 
     def method(self) -> Method:
-        method = self.metadata.spec.build()
-        missing, unexpected = method.load_state_dict(self.weights, strict=False)
-        if wrong := [*exported(method, dict.fromkeys(missing)), *unexpected]:
-            raise UserError(f"The model file does not match its own description, at {wrong[0]}.")
+        stored = sum(tensor.numel() for tensor in self.weights.values())
+        try:
+            with _AllocationLimit(BUILD_FACTOR * stored + BUILD_ALLOWANCE):
+                method = self.metadata.spec.build()
+        except UserError as error:
+            raise UserError(f"{self.name} cannot be loaded. {error}") from None
+        own = exported(method, method.state_dict())
+        if wrong := misfit(self.weights, own) or misfit(own, self.weights):
+            raise UserError(f"{self.name} does not match its own description, at {wrong}.")
+        method.load_state_dict(self.weights, strict=False)
         return method
 
     def save(self, path: Path) -> None:
         tensors = {f"weights.{name}": value.contiguous() for name, value in self.weights.items()}
         for number, prompt in enumerate(self.metadata.prompts):
             tensors[f"prompts.{number}"] = torch.tensor(self.prompts[prompt])
-        files.write(path, safetensors.torch.save(tensors, {KEY: self.metadata.model_dump_json()}))
+        header = self.metadata.model_dump(mode="json", exclude={"data_dir"})
+        header["format_version"] = formats.VERSION
+        write(path, header, tensors)
+
+
+def write(path: Path, header: formats.Header, tensors: dict[str, Tensor]) -> None:
+    """The header gets one checksum, of itself and of the tensors."""
+    checked = header | {"sha256": files.fingerprint([header, _tensor_hash(tensors)])}
+    files.write(path, safetensors.torch.save(tensors, {KEY: json.dumps(checked)}))
+
+
+def misfit(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str | None:
+    """The first of the weights that has no place of its shape and type in a state dict."""
+    for name, tensor in weights.items():
+        place = state.get(name)
+        if place is None or (place.shape, place.dtype) != (tensor.shape, tensor.dtype):
+            return name
+    return None
 
 
 def exported(method: Method, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,22 +165,39 @@ def locate(run: Path) -> Path:
     return path
 
 
+def _features(tensor: Tensor, spec: ModelSpec) -> Features:
+    rows, width = tensor.shape
+    if (tensor.dtype, width) != (torch.float16, spec.shape.text.width) or rows < 2:
+        raise ValueError("not a caption's features")
+    return tensor.numpy()
+
+
 def read(run: Path) -> ModelFile:
     path = locate(run)
     try:
         with safe_open(path, "pt") as file:
-            values = formats.upgrade("model", json.loads(file.metadata()[KEY]), path)
-            renamed = values.pop("renamed", {})
-            metadata = Metadata.model_validate(values)
-            prompts = {
-                prompt: file.get_tensor(f"prompts.{number}").numpy()
-                for number, prompt in enumerate(metadata.prompts)
-            }
-            names = [name for name in file.keys() if name.startswith("weights.")]  # noqa: SIM118
-            weights = {
-                formats.tensor_name(name.removeprefix("weights."), renamed): file.get_tensor(name)
-                for name in names
-            }
-    except (SafetensorError, KeyError, TypeError, ValueError):
+            header = json.loads(file.metadata()[KEY])
+            checksum = header.pop("sha256", None)
+            values = dict(formats.upgrade("model", header, path))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header["format_version"] != 1 and checksum != files.fingerprint(
+            [header, _tensor_hash(tensors)]
+        ):
+            raise UserError(
+                f"{path} is damaged (its checksum does not match). "
+                "Copy it again, or repeat its run's train command to write it anew."
+            )
+        renamed = values.pop("renamed", {})
+        metadata = Metadata.model_validate(values)
+        prompts = {
+            prompt: _features(tensors[f"prompts.{number}"], metadata.spec)
+            for number, prompt in enumerate(metadata.prompts)
+        }
+        weights = {
+            formats.tensor_name(name.removeprefix("weights."), renamed): tensor
+            for name, tensor in tensors.items()
+            if name.startswith("weights.")
+        }
+    except (SafetensorError, *formats.MALFORMED):
         raise UserError(f"{path} is incomplete, or is not a model file of t2i-dist.") from None
-    return ModelFile(metadata, weights, prompts)
+    return ModelFile(metadata, weights, prompts, str(path))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from t2i_dist import formats
 from t2i_dist.errors import SharedError
-from t2i_dist.runs import layout
-from t2i_dist.runs.checkpoint import MANIFEST, Checkpoint, Progress
+from t2i_dist.runs import checkpoint, layout
+from t2i_dist.runs.checkpoint import MANIFEST, Checkpoint, Progress, length_of
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 
@@ -29,20 +29,31 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(files.draft_of(folder)), ignore_errors=True)
 
 
+def _prune(run: Path, step: int, keep: int) -> None:
+    """Beside the newest, the last checkpoint of each train.steps stays, so a run can go back.
+
+    So do those past `step`, which a longer train.steps left.
+    """
+    last_of_length = {length_of(each): each["step"] for each in checkpoint.history(run)}
+    earlier = [path for path in layout.checkpoint_folders(run) if layout.step_of(path) <= step]
+    for folder in earlier[:-keep]:
+        if layout.step_of(folder) not in last_of_length.values():
+            _remove(folder)
+
+
 def save(
     run: Path, fragments: Mapping[str, Fragment], progress: Progress, keep: int, world: World
 ) -> None:
-    """Each rank writes its fragments; then rank 0 seals the folder and gives it its name."""
+    """Each rank writes its fragments; then rank 0 adds the manifest, and renames the folder."""
     folder = run / layout.CHECKPOINTS / layout.step_name(progress["step"])
     draft = world.gather(files.draft_of(folder))[0]
     shard = draft / f"rank-{world.rank:05d}.safetensors"
 
     def commit(shards: dict[str, files.Seal]) -> None:
         manifest = {"format_version": formats.VERSION, "progress": progress, "shards": shards}
-        files.write_json(draft / MANIFEST, {**manifest, "sha256": files.fingerprint(manifest)})
+        files.write_checked_json(draft / MANIFEST, manifest)
         files.commit(draft, folder)
-        for old in layout.checkpoint_folders(run)[:-keep]:
-            _remove(old)
+        _prune(run, progress["step"], keep)
 
     try:
         with world.together():
@@ -65,6 +76,8 @@ def _open(folder: Path, world: World) -> Checkpoint | str:
     with world.together():
         try:
             found = Checkpoint(folder)
+            if found.progress["step"] != layout.step_of(folder):
+                raise ValueError(f"{folder} holds step {found.progress['step']:,}")
             shards = list(found.shards.items())[world.rank :: world.size]
             problems = [files.damage(folder / name, seal, read=True) for name, seal in shards]
             if not (problem := next(filter(None, problems), None)):
@@ -74,16 +87,20 @@ def _open(folder: Path, world: World) -> Checkpoint | str:
     return next(filter(None, world.gather(problem)), None) or found
 
 
-def newest(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """The last whole checkpoint, and what is wrong with each later one. Changes nothing."""
+def newest(
+    run: Path, world: World, last: int | None = None
+) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest whole checkpoint up to step `last`, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for folder in reversed(world.first(lambda: layout.checkpoint_folders(run))):
+        if last and layout.step_of(folder) > last:
+            continue
         if isinstance(found := _open(folder, world), Checkpoint):
             return found, damaged
         damaged[folder] = found
     if damaged:
         raise SharedError(
-            f"No checkpoint in {run} is whole: {next(iter(damaged.values()))}.\n"
+            f"No checkpoint in {run} to start from is whole: {next(iter(damaged.values()))}.\n"
             "Restore one from a copy, or start a new run in another run.dir."
         )
     return None, damaged

@@ -1,8 +1,6 @@
 """A run's EMA weights as a model file."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -24,12 +22,13 @@ def to_model_file(
     state = {f"teacher.{name}": tensor for name, tensor in taught.items()} | dict(averaged)
     weights = {k: v.to("cpu", copy=True) for k, v in model_file.exported(method, state).items()}
     numbers = np.array([EMPTY_CAPTION, *showcase(data)[0]])
-    prompts = dict(zip(data.strings(numbers), data.features(numbers), strict=True))
+    shown = zip(data.strings(numbers), data.features(numbers), strict=True)
+    prompts = {text: features for text, features in shown if text in ("", *data.classes)}
     metadata = Metadata(
         recipe=config.recipe,
         spec=inputs.spec,
         step=step,
-        data_dir=os.path.relpath(data.folder.resolve(), Path(config.run.dir).resolve()),
+        finished=step == config.train.steps,
         data=data.fingerprint,
         prompts=tuple(prompts),
     )

@@ -1,21 +1,32 @@
 """What a run reads, opened and checked before it takes a step or joins a queue."""
 
+__lazy_modules__ = ["t2i_dist.data.prepare"]  # it brings in every reader
+
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from t2i_dist.config import DEFAULT_DATA, Config
+from t2i_dist.data.prepare import Options, prepare
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.data.shape import Shape
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
-from t2i_dist.runs import model_file
+from t2i_dist.methods.base import Method
+from t2i_dist.runs import model_file, training_set
 from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.runtime import files
 
+MNIST = Shape(28, 28, 1, tuple("0123456789"), captioned=False)  # known before it is prepared
+
+
+def lacks_default_data(config: Config) -> bool:
+    return config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists()
+
 
 def ensure_default_data(config: Config) -> None:
-    if config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists():
-        from t2i_dist.data.prepare import Options, prepare  # brings in CLIP
-
+    if lacks_default_data(config):
         prepare("mnist", Path(DEFAULT_DATA), Options())
 
 
@@ -27,7 +38,7 @@ class Inputs:
     teacher_hash: str | None
 
 
-def _open_teacher(config: Config, data: Prepared) -> tuple[ModelFile, str]:
+def read_teacher(config: Config) -> ModelFile:
     run = Path(config.teacher or "")
     try:
         path = model_file.locate(run)
@@ -42,25 +53,63 @@ def _open_teacher(config: Config, data: Prepared) -> tuple[ModelFile, str]:
             f"The teacher {run} is a run of {teacher.metadata.recipe} (method {kind}), "
             f"and {config.recipe} needs the method {' or '.join(wanted)}."
         )
-    if not METHODS[config.method].shares_teachers_data:
-        return teacher, files.seal(path)["sha256"]
-    teacher.metadata.spec.shape.text.require(data.shape.text, f"The teacher {run}", config.data.dir)
-    if teacher.metadata.data != data.fingerprint:
+    teacher.method()  # its weights must fit its description
+    return teacher
+
+
+def with_teachers_data(config: Config) -> Config:
+    """If no data.dir was given, a run takes its teacher's set."""
+    if not config.teacher or "dir" in config.data.model_fields_set:
+        return config
+    metadata = read_teacher(config).metadata
+    if data := training_set.find(Path(config.teacher), metadata):
+        settings = config.data.model_copy(update={"dir": str(data.folder)})
+        return config.model_copy(update={"data": settings})
+    if metadata.spec.shape != MNIST:
         raise UserError(
-            f"The teacher {run} was made for other data than {config.data.dir}. "
-            "Set data.dir to the set that it was trained on."
+            f"The set that the teacher {config.teacher} was trained on was not found. "
+            "Name it with data.dir."
         )
-    return teacher, files.seal(path)["sha256"]
+    return config
+
+
+def model_spec(config: Config, shape: Shape, teacher: ModelFile | None) -> ModelSpec:
+    return ModelSpec(
+        method=config.method,
+        model=config.model,
+        shape=shape,
+        sample=config.sample,
+        teacher=teacher.metadata.spec if teacher else None,
+    )
 
 
 def open_inputs(config: Config) -> Inputs:
     data = Prepared(Path(config.data.dir))
-    teacher, teacher_hash = _open_teacher(config, data) if config.teacher else (None, None)
-    spec = ModelSpec(
-        method=config.method,
-        model=config.model,
-        shape=data.shape,
-        sample=config.sample,
-        teacher=teacher.metadata.spec if teacher else None,
-    )
-    return Inputs(data, spec, teacher, teacher_hash)
+    if not config.teacher:
+        return Inputs(data, model_spec(config, data.shape, None), None, None)
+    teacher, name = read_teacher(config), f"The teacher {config.teacher}"
+    if METHODS[config.method].shares_teachers_data:
+        teacher.metadata.spec.shape.text.require(data.shape.text, name, config.data.dir)
+        if teacher.metadata.data != data.fingerprint:
+            raise UserError(
+                f"{name} was made for other data than {config.data.dir}. "
+                "Set data.dir to the set that it was trained on."
+            )
+    checksum = files.seal(model_file.locate(Path(config.teacher)))["sha256"]
+    return Inputs(data, model_spec(config, data.shape, teacher), teacher, checksum)
+
+
+def first_weights(run: str, method: Method, shape: Shape) -> dict[str, Tensor]:
+    """For start_from: the other model's networks that this method trains under the same names."""
+    source = model_file.read(Path(run))
+    source.metadata.spec.shape.text.require(shape.text, f"start_from={run}", "the set")
+    trained = tuple(f"{phase.network}." for phase in method.phases)
+    taken = {k: v for k, v in source.weights.items() if k.startswith(trained)}
+    if not taken:
+        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
+    if name := model_file.misfit(taken, method.state_dict()):
+        raise UserError(
+            f"start_from={run} does not fit this model, at {name}. "
+            "The two need the same model settings, image size and classes."
+        )
+    return taken

@@ -1,57 +1,126 @@
 """The `train` command's work, from a config to a finished or a stopped run."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
 from t2i_dist.config import Config
-from t2i_dist.errors import UserError, is_out_of_memory
-from t2i_dist.runs import layout, model_file
-from t2i_dist.runtime import signals
+from t2i_dist.errors import SharedError, UserError, is_out_of_memory
+from t2i_dist.runs import layout, model_file, training_set
+from t2i_dist.runs.checkpoint import Checkpoint, length_of
+from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, plan, preflight, run_folder, saving
-from t2i_dist.training.inputs import Inputs, ensure_default_data
+from t2i_dist.training import checkpoints, export, plan, preflight, run_folder, saving
+from t2i_dist.training.health import Diverged
+from t2i_dist.training.inputs import Inputs, ensure_default_data, with_teachers_data
 from t2i_dist.training.loop import Stops, run_steps
 from t2i_dist.training.monitor import Monitor
-from t2i_dist.training.trainer import build
+from t2i_dist.training.start import Start
+from t2i_dist.training.trainer import Trainer, build
 
 
-def _exported(config: Config, inputs: Inputs) -> bool:
-    """Whether the model file is the finished run's: a job may die between checkpoint and export."""
-    try:
-        metadata = model_file.read(Path(config.run.dir)).metadata
-    except UserError:
-        return False
-    return (metadata.step, metadata.spec) == (config.train.steps, inputs.spec)
+def _record(config: Config, inputs: Inputs) -> None:
+    run_folder.record(config)
+    training_set.remember(Path(config.run.dir), inputs.data)
 
 
-def _train(config: Config, inputs: Inputs, world: World) -> Stops:
+def _update_defaults(config: Config, inputs: Inputs) -> None:
+    """Give the run's model file new sampler defaults, and keep its weights."""
+    folder = Path(config.run.dir)
+    model = model_file.read(folder)
+    model = export.to_model_file(config, inputs, model.method(), model.weights, model.metadata.step)
+    model.save(folder / layout.MODEL)
+
+
+def _finish_without_steps(
+    config: Config, inputs: Inputs, saved: Checkpoint | None, start: Start, world: World
+) -> None:
+    """The run has been at train.steps before: only its model file may have to be written."""
     folder, steps = Path(config.run.dir), config.train.steps
-    saved, damaged = preflight.find_start(config, inputs, world)
-    done, seconds = (saved.progress["step"], saved.progress["seconds"]) if saved else (0, 0.0)
-    if done == steps and not damaged and world.first(lambda: _exported(config, inputs)):
+    if start.model and start.model.step == steps:
         world.say(f"{folder} has already finished its {steps:,} steps. Raise train.steps for more.")
-        return ()
-    world.first(lambda: checkpoints.tidy(folder, damaged))
-    world.first(lambda: run_folder.record(config))
-    world.first(inputs.data.remember)
-    trainer = build(config, inputs, saved, world)
+        if start.model.spec != inputs.spec:
+            world.first(lambda: _update_defaults(config, inputs))
+            world.say(f"{folder / layout.MODEL} now has the new sample.* settings.")
+        if start.later or start.model.spec != inputs.spec:
+            world.first(lambda: _record(config, inputs))
+        for problem in start.damaged.values():
+            world.say(f"{problem}. The model is whole; more steps would start from {start.step:,}.")
+        return
+    with closing(Trainer(config, inputs, saved, world)) as trainer:
+        saving.export_model(trainer, steps)
+    world.first(lambda: _record(config, inputs))
+    world.say(f"Wrote {folder / layout.MODEL} from the checkpoint at step {steps:,}.")
+    if start.progress and (length := length_of(start.progress)) != steps:
+        world.say(f"That step was on the way to {length:,}, so its rate had not fully decayed.")
+
+
+def _announce(trainer: Trainer, start: Start) -> None:
+    config, world, data = trainer.config, trainer.world, trainer.inputs.data
+    folder, steps = trainer.folder, config.train.steps
     source = "in memory" if trainer.loader.resident else "streamed"
     world.say(
         f"Training {config.recipe} in {folder}: {trainer.plan.describe(world)}, data {source}."
     )
-    if advice := plan.advice(config, world, inputs.data.shape.pixels):
+    if advice := plan.advice(config, world, data.shape.pixels):
         world.say(advice)
-    if saved:
-        world.say(f"Resuming from step {done:,} of {steps:,}.")
-        if (before := saved.progress["config"]["train"]["steps"]) < steps:
+    if not len(data.test):
+        world.say(f"{data.folder} has no test image, so there is no held-out loss.")
+    if start.progress:
+        world.say(f"Resuming from step {start.step:,} of {steps:,}.")
+        if (before := length_of(start.progress)) != steps:
+            verb, schedule = ("rose", "longer") if before < steps else ("fell", "shorter")
             world.say(
-                f"train.steps rose from {before:,}: the rate now follows the longer schedule."
+                f"train.steps {verb} from {before:,}: the rate now follows the {schedule} schedule."
             )
-        saving.export_model(trainer, done)
+    if start.model and start.model_from > start.step:
+        world.say(
+            f"{layout.MODEL} stays that of step {start.model.step:,} until step "
+            f"{start.model_from:,}. Meanwhile, the newest weights are in {layout.LATEST}."
+        )
+
+
+def _advice_after_divergence(config: Config) -> str:
+    folder = Path(config.run.dir)
+    rates = f"optim.lr={config.optim.lr / 10:.2g}"
+    if config.optim.muon_lr:
+        rates += f" optim.muon_lr={config.optim.muon_lr / 3:.2g}"
+    if step := layout.last_step(folder):
+        return (
+            f"The checkpoint of step {step:,} and the model are kept. Try lower rates in a new "
+            f"run.dir, such as {rates}; start_from={folder} begins with that model."
+        )
+    return f"Nothing was saved. Try lower rates, such as {rates}."
+
+
+def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], None]) -> Stops:
+    folder, steps = Path(config.run.dir), config.train.steps
+    saved, start = preflight.find_start(config, inputs, world)
+    if later := start.later:
+        world.say(
+            f"The checkpoints up to step {later['step']:,} are kept: "
+            f"train.steps={length_of(later)} returns to them."
+        )
+    if start.step == steps or (start.model and start.model.step == steps):
+        _finish_without_steps(config, inputs, saved, start, world)
+        return ()
+    trainer = build(config, inputs, saved, world)
     del saved  # which holds its shards open
+    world.first(lambda: checkpoints.tidy(folder, start.damaged))
+    world.first(lambda: _record(config, inputs))
+    _announce(trainer, start)
+    if start.step:  # a job may have died between a checkpoint and its model file
+        saving.export_model(trainer, start.step, start.model_from)
     signals.listen()
-    with closing(trainer), closing(Monitor(config, world, done, seconds)) as monitor:
-        stops = run_steps(trainer, monitor, done)
+    seconds = start.progress["seconds"] if start.progress else 0.0
+    with closing(trainer), closing(Monitor(config, world, start.step, seconds)) as monitor:
+        try:
+            stops = run_steps(trainer, monitor, start)
+        except Diverged as error:
+            raise SharedError(f"{error}\n{_advice_after_divergence(config)}") from None
+        finally:
+            if monitor.step:
+                started()
     if stops:
         world.say(
             f"Saved step {monitor.step:,}, and stopped on {stops[0].name}. Run again to resume."
@@ -69,12 +138,14 @@ def train(config: Config, world: World) -> Stops:
     with world.together():
         preflight.check_ranks(config, world.size)
         run_folder.check_owner(Path(config.run.dir))
-    world.first(lambda: ensure_default_data(config))
-    with world.together():
-        inputs = preflight.check(config, world.size)
+    with watchdog.slow():  # preparing, and downloads
+        config = world.first(lambda: with_teachers_data(config))
+        world.first(lambda: ensure_default_data(config))
+        with world.together():
+            inputs = preflight.check(config, world.size)
     try:
-        with run_folder.hold(Path(config.run.dir), world):
-            return _train(config, inputs, world)
+        with run_folder.hold(Path(config.run.dir), world) as started:
+            return _train(config, inputs, world, started)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

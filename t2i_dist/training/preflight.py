@@ -6,10 +6,20 @@ from t2i_dist.config import Config
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator
 from t2i_dist.methods import METHODS
+from t2i_dist.runs import layout
 from t2i_dist.runs.checkpoint import Checkpoint
+from t2i_dist.runs.model_file import ModelSpec
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, run_folder
-from t2i_dist.training.inputs import Inputs, open_inputs
+from t2i_dist.training import start
+from t2i_dist.training.inputs import (
+    MNIST,
+    Inputs,
+    first_weights,
+    model_spec,
+    open_inputs,
+    read_teacher,
+)
+from t2i_dist.training.start import Start
 
 
 def check_ranks(config: Config, ranks: int) -> None:
@@ -32,17 +42,21 @@ def check(config: Config, ranks: int) -> Inputs:
     return inputs
 
 
-def find_start(
-    config: Config, inputs: Inputs, world: World
-) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """The checkpoint to carry on from, and the damaged ones after it. Changes nothing."""
-    folder = Path(config.run.dir)
-    saved, damaged = checkpoints.newest(folder, world)
-    with world.together():
-        if saved:
-            run_folder.check_same_run(
-                saved.progress, config, inputs.data.fingerprint, inputs.teacher_hash
-            )
-        else:
-            run_folder.check_unused(folder)
-    return saved, damaged
+def _check_start_from(config: Config, spec: ModelSpec) -> None:
+    if config.start_from:
+        first_weights(config.start_from, spec.build(), spec.shape)
+
+
+def check_before_mnist(config: Config) -> None:
+    """What can be checked while the default set has yet to be prepared."""
+    teacher = read_teacher(config) if config.teacher else None
+    if not layout.last_step(Path(config.run.dir)):
+        _check_start_from(config, model_spec(config, MNIST, teacher))
+
+
+def find_start(config: Config, inputs: Inputs, world: World) -> tuple[Checkpoint | None, Start]:
+    """The checkpoint to carry on from, if there is one. A collective."""
+    saved, found = start.find(config, inputs, world)
+    if not saved:  # later on, start_from may be gone
+        world.first(lambda: _check_start_from(config, inputs.spec))
+    return saved, found

@@ -1,16 +1,17 @@
 """A run's folder: whose it is, and whether these settings may carry it on."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
 from t2i_dist.config import Config, flatten
 from t2i_dist.errors import UserError
-from t2i_dist.runs import recipes
+from t2i_dist.runs import layout, recipes
 from t2i_dist.runs.checkpoint import Progress
-from t2i_dist.runs.layout import CHECKPOINTS, CONFIG, LOCK, MODEL, SAMPLES, TENSORBOARD
+from t2i_dist.runs.layout import CHECKPOINTS, CONFIG, LATEST, LOCK, MODEL, SAMPLES, TENSORBOARD
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 
@@ -46,26 +47,49 @@ def check_owner(folder: Path) -> None:
         return
     if any(folder.glob(f"{CHECKPOINTS}/step-*/rank-00000.safetensors")):
         return
-    for name in (CONFIG, CHECKPOINTS, TENSORBOARD, SAMPLES, MODEL):
+    for name in (CONFIG, CHECKPOINTS, TENSORBOARD, SAMPLES, MODEL, LATEST):
         if (folder / name).exists():
             raise UserError(f"{folder} is not a run, and has its own {name}. Change run.dir.")
 
 
+def _clear(folder: Path, created: list[Path]) -> None:
+    """Take back what a start has written, and the folders that it made if they are then empty."""
+    shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
+    with suppress(OSError):
+        for name in (CONFIG, layout.DATA_PATH, LOCK):
+            (folder / name).unlink(missing_ok=True)
+        for path in created:
+            path.rmdir()
+
+
 @contextmanager
-def hold(folder: Path, world: World) -> Iterator[None]:
+def hold(folder: Path, world: World) -> Iterator[Callable[[], None]]:
+    """Lock the folder. A new run leaves nothing behind until it calls what this yields."""
+
     def take() -> None:
         check_owner(folder)
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
         busy = f"Another job is training in {folder}. Wait for it, or change run.dir."
         stack.enter_context(files.lock(folder / LOCK, busy=busy))
+        if not any((folder / name).exists() for name in (CONFIG, CHECKPOINTS)):
+            stack.enter_context(undo).callback(_clear, folder, created)
 
+    def started() -> None:
+        undo.pop_all()
+
+    undo = ExitStack()
     with ExitStack() as stack:
         world.first(take)
-        yield
+        yield started
 
 
 def check_unused(folder: Path) -> None:
     """For a folder with no checkpoint: never start again over what a run has learned."""
-    if (folder / MODEL).exists() or any(folder.glob(f"{CHECKPOINTS}/damaged-*")):
+    if (
+        (folder / MODEL).exists()
+        or any(folder.glob(f"{CHECKPOINTS}/damaged-*"))
+        or layout.last_step(folder)
+    ):
         raise UserError(
             f"{folder} holds a run, but no checkpoint to carry it on from.\n"
             "Restore its checkpoints, or start a new run in another run.dir."
@@ -80,8 +104,6 @@ def check_same_run(saved: Progress, config: Config, data: str, teacher: str | No
         keys.append("start_from")
     if "method" in keys:
         keys = ["method"]
-    if not keys and config.train.steps < before.train.steps:
-        keys = ["train.steps"]
     changes = [f"{key} was {old[key]}, and is now {new[key]}" for key in keys]
     if saved["data"] != data:
         changes.append(f"data.dir={config.data.dir} is not the set that it was trained on")

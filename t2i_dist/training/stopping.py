@@ -41,4 +41,4 @@ class Timers:
             flags = self.world.add(torch.tensor(flags, dtype=torch.int32)).tolist()
         save, log, *seen = map(bool, flags)
         stops = tuple(compress(signals.STOPS, seen))
-        return Requests(stops, save or bool(stops), log)
+        return Requests(stops, save, log)

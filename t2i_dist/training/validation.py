@@ -14,10 +14,10 @@ from t2i_dist.evaluation import evaluator
 from t2i_dist.evaluation.subjects import Generated
 from t2i_dist.inference.pipeline import Pipeline, image_seeds
 from t2i_dist.methods.base import Method
-from t2i_dist.runtime import hardware, pictures
+from t2i_dist.runtime import hardware, pictures, watchdog
 from t2i_dist.seeds import ImageNoise
 from t2i_dist.text.features import Text
-from t2i_dist.training import export, setup
+from t2i_dist.training import export, health, setup
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.trainer import Trainer
 
@@ -52,7 +52,27 @@ class Validator:
                 if "samples" in due:
                     monitor.picture(step, pictures.grid(self._preview()))
         if "scores" in due:
-            monitor.scalars(step, self._scores(weights, step))
+            with watchdog.slow():
+                monitor.scalars(step, self._scores(weights, step))
+
+    def check_variety(self, step: int) -> None:
+        """Stop an adversarial run whose EMA has collapsed: no loss shows that. A collective."""
+        if len(self.trainer.method.phases) < 2 or not self.trainer.method.generates:
+            return
+        weights = self.trainer.averaged()
+
+        @torch.no_grad()
+        def collapsed() -> bool:
+            self.model.load_state_dict(weights, strict=False)
+            made = np.concatenate([images for _, images in self._preview()])
+            real = self.data.train.images(showcase(self.data)[1].ravel())
+            return health.collapsed(made, real, step - self.config.optim.warmup)
+
+        if self.world.first(collapsed):
+            raise health.Diverged(
+                f"Stopped at step {step:,}: the generator has collapsed, and draws one image "
+                "for every caption and seed."
+            )
 
     @cached_property
     def model(self) -> Method:

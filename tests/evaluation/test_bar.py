@@ -34,7 +34,7 @@ def missed(data, images, labels):
     scores = evaluator.evaluate(
         Given(images, labels), data, evaluator.Options(["accuracy", "novelty"]), WORLD
     )
-    return verdict.missed(scores)
+    return verdict.judge(scores)["missed"]
 
 
 def test_the_classifier_is_good_enough_to_judge(mnist, digits):

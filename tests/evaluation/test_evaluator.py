@@ -11,8 +11,9 @@ from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorIncepti
 
 import jobs
 from t2i_dist import UserError
-from t2i_dist.evaluation import networks, verdict
+from t2i_dist.evaluation import networks, passes, verdict
 from t2i_dist.evaluation.folder import label_of
+from t2i_dist.runtime.world import World
 
 
 def write_folder(folder, images, labels=None):
@@ -41,12 +42,6 @@ def evaluate(tmp_path):
         return json.loads((tmp_path / "scores.json").read_text())
 
     return run
-
-
-@pytest.fixture
-def small_inception(monkeypatch):
-    """The real network on 75 pixels, the least that it takes, for a twentieth of the work."""
-    monkeypatch.setattr(networks.TimmInception, "side", 75)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +81,8 @@ def test_the_2015_network_loads_from_a_file_and_equals_torch_fidelitys(
     expected = torch.cat(plain(pixels.permute(0, 3, 1, 2).repeat(1, 3, 1, 1)), 1)
     found = networks.inception(str(tmp_path / "weights.pth"))(pixels)
     torch.testing.assert_close(found, expected, atol=1e-4 * float(expected.abs().max()), rtol=0)
+    probe = passes.inception_probe(str(tmp_path / "weights.pth"), World(pixels.device), bf16=True)
+    assert torch.equal(probe.run(None, None, pixels), found)
     torch.save({"weight": random.Random()}, tmp_path / "foreign.pth")
     with pytest.raises(UserError, match="plain weights"):
         networks.inception(str(tmp_path / "foreign.pth"))
@@ -175,7 +172,8 @@ def test_identical_images_give_finite_scores(
     scores = evaluate(folder, "--data", tiny_data)
     assert np.isfinite(list(metrics(tmp_path / "scores.json").values())).all()
     assert (scores["is"]["mean"], scores["recall"]["mean"]) == pytest.approx((1, 0))
-    assert "classifier_recall" in scores["quality_bar"]["missed"]
+    assert scores["classifier_recall"]["mean"] < 0.1
+    assert scores["quality_bar"]["passed"] is None  # 50 images are too few
 
 
 def test_copies_and_wrong_labels_miss_the_bar(evaluate, digits, unseen_digits, tiny_data, tmp_path):

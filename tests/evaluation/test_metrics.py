@@ -63,9 +63,9 @@ def test_kernel_distance_equals_torchmetrics(monkeypatch):
         [poly_mmd(a[i].double(), b[j].double()) for i, j in zip(*picks, strict=True)]
     )
     expected = float(each.mean()), float(each.std(correction=0))
-    assert metrics.kernel_distance(a, b) == pytest.approx(expected, rel=1e-8)
+    assert metrics.kernel_distance(a, b, CPU) == pytest.approx(expected, rel=1e-8)
     monkeypatch.setattr(metrics, "KID_WHOLE_KERNEL", 0)
-    assert metrics.kernel_distance(a, b) == pytest.approx(expected, rel=1e-8)
+    assert metrics.kernel_distance(a, b, CPU) == pytest.approx(expected, rel=1e-8)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -108,5 +108,5 @@ def test_identical_images_give_finite_scores():
     assert metrics.inception_score(same) == pytest.approx((1, 0))
     expected = (same[0] - real.mean(0)).square().sum() + real.T.cov().trace()
     assert distance(same, real) == pytest.approx(float(expected), rel=1e-5)
-    assert np.isfinite(metrics.kernel_distance(same, real)).all()
+    assert np.isfinite(metrics.kernel_distance(same, real, CPU)).all()
     assert (metrics.coverage(same, real, CPU), metrics.coverage(same, same, CPU)) == (0, 1)

@@ -1,12 +1,18 @@
 import re
 import shutil
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jobs
+from t2i_dist.evaluation import kept
+from t2i_dist.runtime import hardware
 
 
-def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, tmp_path):
+def test_training_logs_and_the_report_shows_it_on_one_page(
+    trained, overrides, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hardware, "uses_bf16", lambda precision, _: precision != "fp32")
     run, out = tmp_path / "<script>$x^$", tmp_path / "report.html"
     assert (
         jobs.command("train", *overrides("diffusion", run, "evaluate.every=3", "evaluate.count=12"))
@@ -35,7 +41,10 @@ def test_training_logs_and_the_report_shows_it_on_one_page(trained, overrides, t
     assert "<script>" not in page
     assert "&lt;script&gt;$x^$" in page
     assert f"{events.Scalars('scores/accuracy')[-1].value:.2%}" in page
-    assert "on 2 images" not in page
-    assert page.count("Real images (") == 1
+    # Training ran in fp32. Its scores are still those of the model file at its default precision.
+    for name, score in kept.recall(run)[-1].scores.items():
+        assert events.Scalars(f"scores/{name}")[-1].value == pytest.approx(score["mean"], rel=1e-6)
+    assert ">2 images" not in page
+    assert page.count("<td>Real images</td>") == 1
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)
     assert sorted(sources) == ["data:image/png;base64"] * 3 + ["data:image/svg+xml;base64"] * 4

@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import shutil
@@ -41,6 +40,7 @@ def plant_pickle(path):
 @pytest.mark.parametrize("damage", [cut, flip, os.remove, plant_pickle])
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, trained, damage, name, capsys):
     damage(run.folder / "checkpoints/step-00000006" / name)
+    (run.folder / "model.safetensors").unlink()
     assert run.train() == 0
     output = capsys.readouterr().out
     assert f"step-00000006/{name} is" in output
@@ -51,24 +51,21 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, trained, dama
 
 
 def reseal(checkpoint, **changes):
-    manifest = json.loads((checkpoint / "manifest.json").read_text())
-    del manifest["sha256"]
+    manifest = files.read_checked_json(checkpoint / "manifest.json")
     manifest |= {"shards": {SHARD: files.seal(checkpoint / SHARD)}, **changes}
-    files.write_json(
-        checkpoint / "manifest.json", {**manifest, "sha256": files.fingerprint(manifest)}
-    )
+    files.write_checked_json(checkpoint / "manifest.json", manifest)
 
 
 def test_a_pickle_with_the_right_hash_runs_no_code(run):
     plant_pickle(run.folder / "checkpoints/step-00000006" / SHARD)
     reseal(run.folder / "checkpoints/step-00000006")
-    assert run.train() == 0
+    assert run.train("train.steps=7") == 0
     assert (run.folder / "checkpoints/damaged-step-00000006").is_dir()
     assert not (run.folder / "ran").exists()
 
 
 def test_a_later_releases_checkpoint_is_not_taken_for_damaged(run, capsys):
-    reseal(run.folder / "checkpoints/step-00000006", format_version=2)
+    reseal(run.folder / "checkpoints/step-00000006", format_version=99)
     assert run.train() == 1
     assert "Upgrade t2i-dist" in capsys.readouterr().err
     assert len(jobs.checkpoints(run.folder)) == 3
@@ -136,9 +133,9 @@ def poison(monkeypatch, when):
 def test_one_bad_step_is_skipped_and_still_counts(run, monkeypatch, capsys):
     poison(monkeypatch, lambda call: call == 2)
     assert run.train("train.steps=10") == 0
-    assert "Step 8 of the unet was not finite" in capsys.readouterr().out
+    assert "Step 8 of the denoiser was not finite" in capsys.readouterr().out
     state = jobs.state(run.folder)
-    assert state["updates/unet"] == 9
+    assert state["updates/denoiser"] == 9
     assert all(tensor.isfinite().all() for tensor in state.values())
 
 
@@ -209,7 +206,8 @@ def test_a_wrong_teacher_is_refused(recipe, trained, other_data, overrides, tmp_
     before = jobs.snapshot(teacher)
     assert "The teacher is missing" in error("teacher=nowhere")
     assert "is a run of dcgan" in error(f"teacher={trained('dcgan')}")
-    assert "made for other data" in error(f"data.dir={other_data}")
+    if recipe != "latent-diffusion":  # an autoencoder serves any set
+        assert "made for other data" in error(f"data.dir={other_data}")
     assert "the teacher's own folder" in error(f"run.dir={teacher}")
     assert jobs.command("train", "--config", recipe, *overrides(recipe, tmp_path)) == 0
     assert jobs.snapshot(teacher) == before
