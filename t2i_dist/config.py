@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from t2i_dist.errors import UserError
 
-Metric = Literal["accuracy", "novelty", "is", "fid", "kid", "precision", "recall", "clip"]
+Metric = Literal["accuracy", "match", "novelty", "is", "fid", "kid", "precision", "recall", "clip"]
 METRICS: tuple[Metric, ...] = get_args(Metric)
 DEFAULT_DATA = "data/mnist"
 MAX_SAMPLING_STEPS = 10_000

@@ -15,7 +15,7 @@ precision_option = click.option(
 data_option = click.option("--data", type=PATH, help="A prepared set.  [default: the run's own]")
 metrics_option = click.option(
     "--metrics", default="", metavar="A,B",
-    help="Of accuracy, novelty, is, fid, kid, precision, recall and clip.",
+    help="Of accuracy, match, novelty, is, fid, kid, precision, recall and clip.",
 )  # fmt: skip
 
 

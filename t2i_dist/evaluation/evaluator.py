@@ -10,8 +10,8 @@ from torch import Tensor
 
 from t2i_dist.config import METRICS, Metric
 from t2i_dist.data.prepared import Prepared
-from t2i_dist.errors import UserError
-from t2i_dist.evaluation import classifier, metrics, networks, passes
+from t2i_dist.errors import SharedError, UserError
+from t2i_dist.evaluation import classifier, metrics, neighbours, networks, passes
 from t2i_dist.evaluation.passes import Rows
 from t2i_dist.evaluation.subjects import Real, Subject
 from t2i_dist.runtime import hardware, weights
@@ -20,6 +20,7 @@ from t2i_dist.runtime.world import World
 COMPARING: tuple[Metric, ...] = ("fid", "kid", "precision", "recall")  # on Inception's features
 AGAINST_TEST: tuple[Metric, ...] = ("accuracy", *COMPARING)
 CLASSIFIER_SCORES = ("classifier_distance", "classifier_precision", "classifier_recall")
+ALSO_GIVES = {"accuracy": CLASSIFIER_SCORES, "novelty": ("copies",)}
 CLASSIFIER_DRAWS = 5  # of training images; Inception is slow, and gets one
 
 
@@ -32,6 +33,8 @@ class Options(NamedTuple):
 class Score(TypedDict):
     mean: float
     std: NotRequired[float]
+    chance: NotRequired[float]  # what ignoring the prompt would get
+    test: NotRequired[float]  # the classifier's accuracy on the test images
     real: float | None  # the same score for real images
     network: str
     images: int
@@ -49,19 +52,19 @@ def chosen_metrics(
     if not labelled:
         lacks["accuracy"] = "images whose captions each name one of the set's classes"
     if not captioned:
-        lacks["clip"] = "a caption for each image"
+        lacks["clip"] = lacks["match"] = "a caption for each image"
     if data is None:
-        lacks |= dict.fromkeys(("accuracy", "novelty", *COMPARING), "--data, a prepared set")
+        lacks |= dict.fromkeys(("match", "novelty", *AGAINST_TEST), "--data, a prepared set")
     elif len(data.test) < 2:
         reason = f"two test images or more, and {data.folder} has {len(data.test)}"
-        lacks |= dict.fromkeys(("accuracy", *COMPARING), reason)
+        lacks |= dict.fromkeys(("match", *AGAINST_TEST), reason)
     elif not data.manifest["labelled"]:
         lacks["accuracy"] = "a set in which every image has a label"
     for metric in asked:
         if metric in lacks:
             raise UserError(f"The metric {metric} needs {lacks[metric]}.")
     if not (data and data.manifest["captioned"]):
-        lacks["clip"] = "captions that are more than labels"
+        lacks["clip"] = lacks["match"] = "captions that are more than labels"
     return [metric for metric in METRICS if (metric in asked if asked else metric not in lacks)]
 
 
@@ -77,7 +80,9 @@ def quick_metrics(data: Prepared) -> list[Metric]:
     """For scoring again and again."""
     if len(data.test) < 2:
         return ["novelty"]
-    return ["accuracy", "novelty"] if data.manifest["labelled"] else ["fid", "novelty"]
+    if data.manifest["labelled"]:
+        return ["accuracy", "novelty"]
+    return ["match", "novelty", "fid", "kid", "recall"]
 
 
 def _shuffled(rows: Tensor) -> Tensor:
@@ -107,12 +112,17 @@ class _Measured:
                 rows[kind] = rows[kind].columns(slice(width))
 
     def novelty(self) -> Tensor:
-        """Of real test images, without those that are training images too."""
-        distances = self.rows["novelty"].whole[:, 0]
+        """[N, 2] distances. Test images that are training images too are left out."""
+        distances = self.rows["novelty"].whole
         if not isinstance(self.subject, Real):
             return distances
         known = np.isin(self.subject.rows[: len(distances)], self.subject.split.data.overlaps)
-        return distances[torch.from_numpy(~known) & (distances > 0)]  # format 1 lists none
+        return distances[torch.from_numpy(~known) & (distances[:, 0] > 0)]  # format 1 lists none
+
+    def matches(self) -> Tensor:
+        """[N, 2], as `Matcher` gives them, of the images whose caption some test image has."""
+        rows = self.rows["match"].whole.double()
+        return rows[rows[:, 1] > 0]
 
     def score(self, name: str, count: int, test: "_Measured") -> tuple[float, ...]:
         """Of the first `count` images: the mean, and the deviation where there is one."""
@@ -122,7 +132,11 @@ class _Measured:
             guesses = self.rows["classifier output"].whole[:count, 0].numpy()
             return (float((guesses == self.subject.labels[:count]).mean()),)
         if name == "novelty":
-            return (float(self.novelty()[:count].quantile(0.5)),)
+            return (float(self.novelty()[:count, 0].quantile(0.5)),)
+        if name == "copies":
+            return (float(neighbours.are_copies(self.novelty()[:count]).double().mean()),)
+        if name == "match":
+            return (float(self.matches()[:, 0].mean()),)
         if name == "clip":
             return (float(self.rows[name].whole[:count].double().mean()),)
         kind = "classifier" if name.startswith("classifier_") else "inception"
@@ -131,13 +145,33 @@ class _Measured:
 
 
 def _probe_of(metric: Metric) -> str:
-    return {"accuracy": "classifier", "clip": "clip", "novelty": "novelty"}.get(metric, "inception")
+    if metric in ("is", *COMPARING):
+        return "inception"
+    return "classifier" if metric == "accuracy" else metric
+
+
+def _probes(
+    chosen: Sequence[Metric], data: Prepared | None, options: Options, world: World
+) -> dict[str, passes.Probe]:
+    bf16 = all(world.gather(hardware.uses_bf16(options.precision, world.device)))
+    kinds, probes = set(map(_probe_of, chosen)), {}
+    if "inception" in kinds:
+        probes["inception"] = passes.inception_probe(options.inception, world, bf16)
+    if "clip" in kinds:
+        probes["clip"] = passes.clip_probe(world, bf16)
+    if data and "classifier" in kinds:
+        probes["classifier"] = passes.classifier_probe(data, world)
+    if data and "match" in kinds:
+        probes["match"] = passes.match_probe(data, world)
+    return probes
 
 
 def _baselines(metric: Metric, test: Real | None, training: Sequence[Real]) -> Sequence[Real]:
     """The real images that are scored in the subject's place."""
     if metric == "accuracy":
         return training
+    if metric == "match":
+        return []  # a test image is its own nearest
     if metric == "novelty":
         return [test] if test else []
     if metric not in COMPARING and test and test.count >= training[0].count:
@@ -157,14 +191,7 @@ def evaluate(
             options.metrics, data, labelled=labelled, captioned=subject.captioned
         )
         inception = networks.inception_name(options.inception)
-    bf16 = all(world.gather(hardware.uses_bf16(options.precision, world.device)))
-    probes = {}
-    if {"is", *COMPARING} & set(chosen):
-        probes["inception"] = passes.inception_probe(options.inception, world, bf16)
-    if "clip" in chosen:
-        probes["clip"] = passes.clip_probe(world, bf16)
-    if data and "accuracy" in chosen:
-        probes["classifier"] = passes.classifier_probe(data, world)
+    probes = _probes(chosen, data, options, world)
 
     def measure(images: Subject, count: int, wanted: Sequence[Metric]) -> _Measured:
         kinds = {_probe_of(metric) for metric in wanted}
@@ -187,14 +214,18 @@ def evaluate(
         else:
             baselines["novelty"], counts["novelty"] = [], min(subject.count, passes.NOVELTY_QUERIES)
     made = measure(subject, max(counts.values()), chosen)
+    if "match" in chosen:
+        counts["match"] = len(made.matches())
+        if not counts["match"] and options.metrics:
+            raise SharedError("The metric match needs images with the captions of test images.")
     reference = measured[test] if test else made
 
     network_of = {"inception": inception, "classifier": f"classifier {classifier.NAME}"}
-    network_of |= {"clip": networks.CLIP_NAME, "novelty": "pixels"}
+    network_of |= {"clip": networks.CLIP_NAME, "novelty": "pixels", "match": "pixels"}
     scores = {}
-    for metric in chosen:
+    for metric in filter(counts.get, chosen):
         count, baseline = counts[metric], baselines[metric]
-        for name in (metric, *(CLASSIFIER_SCORES if metric == "accuracy" else ())):
+        for name in (metric, *ALSO_GIVES.get(metric, ())):
             mean, *spread = made.score(name, count, reference)
             reals = [measured[real].score(name, count, reference)[0] for real in baseline]
             scores[name] = Score(
@@ -209,4 +240,11 @@ def evaluate(
             )
             if spread:
                 scores[name]["std"] = spread[0]
+    if data and test and "match" in scores:
+        scores["match"]["chance"] = float(made.matches()[:, 1].mean())
+        scores["match"]["test_images"] = min(len(data.test), neighbours.MATCH_CANDIDATES)
+    if test and "accuracy" in scores:
+        _, asked = np.unique(subject.labels[: counts["accuracy"]], return_counts=True)
+        scores["accuracy"]["chance"] = float(asked.max() / asked.sum())
+        [scores["accuracy"]["test"]] = reference.score("accuracy", test.count, reference)
     return scores

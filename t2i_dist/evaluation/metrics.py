@@ -138,9 +138,11 @@ def coverage(manifold: Tensor, queries: Tensor, world: World) -> float:
     return float(world.add(inside.cpu().int()).bool().double().mean())
 
 
-def nearest_distances(queries: Tensor, points: Tensor) -> Tensor:
-    """From each uint8 image to its nearest among `points`, with pixels in [0, 1]."""
+def nearest(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Each uint8 image's nearest two among `points`: distances (pixels in [0, 1]), and rows."""
     a, b = (images.flatten(1) / 255 for images in (queries, points))
     blocks = a.split(max(1, DISTANCES_AT_ONCE // len(b)))
-    nearest = torch.cat([_distances(block, b).argmin(1) for block in blocks])
-    return (a - b[nearest]).norm(dim=1)  # found by a product, but measured exactly
+    rows = torch.cat([_distances(x, b).topk(min(2, len(b)), largest=False).indices for x in blocks])
+    # Found by a matrix product, but measured exactly.
+    distances, order = torch.stack([(a - b[row]).norm(dim=1) for row in rows.T], 1).sort()
+    return distances, rows.gather(1, order)

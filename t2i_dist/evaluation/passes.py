@@ -1,7 +1,6 @@
 """One pass over a set of images, shared among the ranks, for all the networks that need it."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from t2i_dist.data.prepared import Prepared
-from t2i_dist.evaluation import classifier, metrics, networks
+from t2i_dist.evaluation import classifier, metrics, neighbours, networks
 from t2i_dist.evaluation.subjects import Real, Subject, draw_rows
 from t2i_dist.runtime import cache, files, hardware, progress
 from t2i_dist.runtime.chunks import chunks
@@ -22,7 +21,6 @@ from t2i_dist.runtime.world import World
 from t2i_dist.text.clip import Clip
 
 LARGE_NETWORK_BATCH = {"cpu": 4, "cuda": 128}
-NOVELTY_PIXELS_AT_ONCE = 2**23
 NOVELTY_QUERIES = 2000
 
 
@@ -101,6 +99,11 @@ def clip_probe(world: World, bf16: bool) -> Probe:
     return Probe(f"{networks.CLIP_NAME} {bf16=}", run)
 
 
+def match_probe(data: Prepared, world: World) -> Probe:
+    matcher = functools.cache(lambda: neighbours.Matcher(data.test, world.device))
+    return Probe("match", lambda subject, rows, pixels: matcher()(pixels, subject.captions(rows)))
+
+
 def trained_classifier(data: Prepared, world: World) -> classifier.Classifier:
     """Rank 0 trains it, once for a set."""
     path = _cache_path(classifier.NAME, data.fingerprint)
@@ -162,14 +165,10 @@ def _pass(
 
 
 def _novelty(pixels: Tensor, data: Prepared, world: World) -> Tensor:
-    """[rows, 1]: each image's distance to the nearest training image."""
-    least = torch.full((len(pixels),), torch.inf, device=world.device)
-    size = max(1, NOVELTY_PIXELS_AT_ONCE // math.prod(data.shape.image))
+    """[rows, 2]: each image's distances to the nearest two training images."""
     with world.together():
-        for rows in chunks(range(len(data.train) if len(pixels) else 0), size):
-            train = hardware.upload(data.train.images(rows), world.device)
-            least = least.minimum(metrics.nearest_distances(pixels.to(world.device), train))
-    return least.cpu()[:, None]
+        rows = neighbours.parts(data.train, len(data.train) if len(pixels) else 0)
+        return neighbours.two_nearest(pixels.to(world.device), data.train, rows).cpu()
 
 
 def measure(
@@ -184,7 +183,7 @@ def measure(
     Those of real images are cached.
     """
     keys = {kind: probe.key for kind, probe in probes.items()} | (
-        {"novelty": "novelty"} if novel_to else {}
+        {"novelty": "two nearest"} if novel_to else {}
     )
     paths = (
         {kind: _cache_path(key, subject.key, count) for kind, key in keys.items()}

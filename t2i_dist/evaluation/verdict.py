@@ -1,5 +1,6 @@
 """The quality bar, and scores as a table."""
 
+import math
 from collections.abc import Mapping
 from typing import NotRequired, TypedDict
 
@@ -10,7 +11,9 @@ TITLES = {
     "classifier_distance": "Classifier Fréchet distance",
     "classifier_precision": "Classifier precision",
     "classifier_recall": "Classifier recall",
+    "match": "Caption match",
     "novelty": "Novelty",
+    "copies": "Copies",
     "is": "Inception Score",
     "fid": "FID",
     "kid": "KID",
@@ -19,6 +22,8 @@ TITLES = {
     "clip": "CLIP score",
 }
 BAR = ("accuracy", "classifier_distance", "classifier_recall", "novelty")
+INCEPTION_BAR = ("kid", "recall", "copies")  # and then match, or else accuracy
+RELIABLE = 0.95  # the test accuracy from which the classifier alone can judge, as it can digits
 FEWEST_IMAGES = 100  # with fewer on any side, chance decides
 
 
@@ -28,35 +33,65 @@ class Verdict(TypedDict):
     reason: NotRequired[str]  # why there is no verdict
 
 
-def judge(scores: Mapping[str, Score]) -> Verdict | None:
-    """The quality bar; None if some of its scores were not measured.
-
-    All four must hold at once: a collapsed model is accurate, and copies pass all but novelty.
-    """
-    if not all(name in scores for name in BAR):
-        return None
-    fewest = min(
-        min(s["real_images"], s["test_images"] or s["images"]) for s in map(scores.__getitem__, BAR)
-    )
-    if fewest < FEWEST_IMAGES:
-        reason = f"it needs {FEWEST_IMAGES} generated, training and test images, and had {fewest}"
-        return Verdict(passed=None, missed=[], reason=reason)
+def _classifier_bar(scores: Mapping[str, Score]) -> list[bool]:
     accuracy, distance, recall, novelty = (scores[name]["mean"] for name in BAR)
     real = [scores[name]["real"] or 0 for name in BAR]
-    met = (
+    return [
         accuracy >= min(0.99, real[0] - 0.005),  # less only where real images are harder to tell
         distance <= 2 * real[1],
         recall >= 0.9 * real[2],
         novelty >= 0.85 * real[3],
-    )
-    missed = [name for name, good in zip(BAR, met, strict=True) if not good]
+    ]
+
+
+def _follows_prompts(score: Score) -> bool:
+    chance = score["chance"]
+    if "test" in score:
+        return score["mean"] >= min(score["test"], chance + 2 / 3 * (score["test"] - chance))
+    return score["mean"] >= chance + 3 * math.sqrt(chance * (1 - chance) / score["images"])
+
+
+def _inception_bar(scores: Mapping[str, Score], prompts: str) -> list[bool]:
+    kid, recall, copies = (scores[name]["mean"] for name in INCEPTION_BAR)
+    real = [scores[name]["real"] or 0 for name in INCEPTION_BAR]
+    return [
+        kid <= real[0] + 0.02,
+        recall >= 0.45 * real[1],
+        copies <= real[2] + 0.2,
+        _follows_prompts(scores[prompts]),
+    ]
+
+
+def judge(scores: Mapping[str, Score]) -> Verdict | None:
+    """The quality bar; None if some of its scores were not measured.
+
+    All four parts must hold at once: a collapsed model is accurate, and copies look real.
+    """
+    prompts = "match" if "match" in scores else "accuracy"
+    names: tuple[str, ...] = (*INCEPTION_BAR, prompts)
+    classified = scores.keys() >= set(BAR)
+    if classified and scores["accuracy"].get("test", 1) >= RELIABLE:
+        names, met = BAR, _classifier_bar(scores)
+    elif scores.keys() >= set(names):
+        met = _inception_bar(scores, prompts)
+    elif classified:
+        reason = "the classifier alone cannot judge this set; add the metrics kid and recall"
+        return Verdict(passed=None, missed=[], reason=reason)
+    else:
+        return None
+    sides = [scores[name]["images" if name == "match" else "real_images"] for name in names]
+    fewest = min(*sides, *filter(None, (scores[name]["test_images"] for name in names)))
+    if fewest < FEWEST_IMAGES:
+        reason = f"it needs {FEWEST_IMAGES} generated, training and test images, and had {fewest}"
+        return Verdict(passed=None, missed=[], reason=reason)
+    missed = [name for name, good in zip(names, met, strict=True) if not good]
     return Verdict(passed=not missed, missed=missed)
 
 
 def number(name: str, value: float | None, std: float | None = None) -> str:
     if value is None:
         return "-"
-    if name == "accuracy":
+    if name in ("accuracy", "match", "copies"):
         return f"{value:.2%}"
     places = 4 if name == "kid" else 3 if value < 10 else 2
     return f"{value:.{places}f}" + ("" if std is None else f" ± {std:.{places}f}")
@@ -92,6 +127,8 @@ def table(scores: Mapping[str, Score]) -> str:
         for name in {s["set"] for s in scores.values()}
         if name
     ]
+    if match := scores.get("match"):
+        lines.append(f"Ignoring the captions would match {match['chance']:.2%}.")
     if judge(scores):
         lines.append(f"Quality bar: {sentence(scores)}.")
     return "\n".join(lines)

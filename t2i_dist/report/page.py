@@ -15,7 +15,7 @@ from t2i_dist.runs import model_file
 from t2i_dist.runtime import files, hardware, pictures
 from t2i_dist.runtime.world import World
 
-CHARTED = ("classifier_distance", "accuracy", "fid")
+CHARTED = ("classifier_distance", "accuracy", "match", "fid")
 
 
 def _inline(kind: str, content: bytes) -> str:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from t2i_dist.config import Config
 from t2i_dist.errors import SharedError, UserError, is_out_of_memory
+from t2i_dist.inference.pipeline import Pipeline
 from t2i_dist.runs import layout, model_file, training_set
 from t2i_dist.runs.checkpoint import Checkpoint, length_of
 from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, export, plan, preflight, run_folder, saving
+from t2i_dist.training import checkpoints, export, memorising, plan, preflight, run_folder, saving
 from t2i_dist.training.health import Diverged
 from t2i_dist.training.inputs import Inputs, ensure_default_data, with_teachers_data
 from t2i_dist.training.loop import Stops, run_steps
@@ -130,6 +131,14 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
     world.say(f"Finished {steps:,} steps in {monitor.seconds:.1f} s of training: {model}")
     if layout.preview(folder, steps).is_file():
         world.say(f"Samples: {layout.preview(folder, steps)}")
+
+    def copies() -> str:
+        pipeline = Pipeline(model_file.read(model), world.device)
+        return memorising.describe(pipeline, inputs.data, config)
+
+    if trainer.method.generates:
+        with watchdog.slow():
+            world.say(world.first(copies))
     return ()
 
 

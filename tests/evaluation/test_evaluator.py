@@ -120,7 +120,7 @@ def test_scores_agree_on_one_two_and_three_ranks(trained, tmp_path, precision, t
         )
         assert output.count("Inception Score") == 1
         found.append(metrics(out))
-    assert len(found[0]) == 2 * 10
+    assert len(found[0]) == 2 * 11
     assert found[1] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
     assert found[2] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
 

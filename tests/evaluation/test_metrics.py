@@ -95,12 +95,11 @@ def test_a_rank_with_no_points_covers_nothing():
 
 def test_nearest_distances_equal_scipys(digits):
     images = torch.tensor(digits[0][:300])
-    expected = scipy.spatial.distance.cdist(images[90:130].flatten(1), images[:100].flatten(1)).min(
-        1
-    )
-    found = metrics.nearest_distances(images[90:130], images[:100])
-    np.testing.assert_allclose(found, expected / 255, atol=1e-4)
-    assert found[:10].tolist() == [0] * 10
+    distances = scipy.spatial.distance.cdist(images[90:130].flatten(1), images[:100].flatten(1))
+    found, rows = metrics.nearest(images[90:130], images[:100])
+    np.testing.assert_allclose(found, np.sort(distances)[:, :2] / 255, atol=1e-4)
+    np.testing.assert_array_equal(rows, np.argsort(distances)[:, :2])
+    assert found[:10, 0].tolist() == [0] * 10
 
 
 def test_identical_images_give_finite_scores():
