@@ -1,39 +1,51 @@
 """The first half of `prepare`: records become WebDataset tars, a resumable part at a time."""
 
+import hashlib
 import json
-import tarfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from webdataset import TarWriter
-
-from t2i_dist import seeds
-from t2i_dist.data.images import BadImage, conform, encode_png
+from t2i_dist import formats
+from t2i_dist.data import prepared
+from t2i_dist.data.decoding import BadImage
+from t2i_dist.data.images import Frame, conform, encode_png
 from t2i_dist.data.readers import Record, Source
+from t2i_dist.data.readers.source import MASK
+from t2i_dist.data.shard_writer import ShardWriter
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, hardware, progress
-from t2i_dist.runtime.chunks import ahead, groups
-from t2i_dist.text.features import MAX_CHARACTERS
+from t2i_dist.runtime.chunks import ahead
 
-PARTS = "parts"
+PARTS = f"parts-{formats.VERSION}"  # so that no release carries on from another's
 RECORDS_A_PART = 10_000
 PIXEL_BYTES_A_PART = 256 << 20
-HELD_OUT_ONE_IN = 20
+RECORDS_A_TASK, BYTES_A_TASK = 32, 8 << 20
+TEST_SHARE = 0.05
 MOST_SKIPPED = 0.25  # more than this share points to a wrong source, and not to a few bad files
 FEWEST_TO_JUDGE = 20
+VANISHES = "it vanishes on the background; choose another colour with --background"
 
 
 class Entry(NamedTuple):
-    """A sample in a shard."""
+    """A usable record. If an earlier one of its split has the same picture, it is a copy."""
 
-    split: str
-    offset: int
-    length: int
+    name: str
+    key: str  # the split, a slash, and the hash of the picture's content
     label: int | None
     captions: tuple[str, ...]
+    from_folder: bool
+    is_padded: bool
+    stored: str  # a hash of the PNG; empty for a copy, which has none
+    offset: int = 0
+    length: int = 0
+    checksum: int = 0
+
+    @property
+    def split(self) -> str:
+        return self.key.partition("/")[0]
 
 
 class Part(TypedDict):
@@ -42,6 +54,16 @@ class Part(TypedDict):
     shards: dict[str, files.Seal]
     entries: list[Entry]
     skipped: list[tuple[str, str]]  # name and reason
+
+
+class _Encoded(NamedTuple):
+    png: bytes
+    digest: bytes
+    is_padded: bool
+
+
+type _Item = tuple[int, Record, _Encoded | str]
+"""A record's number in the source, the record, and its PNG or the reason to skip it."""
 
 
 def shard_name(split: str, number: int) -> str:
@@ -54,83 +76,125 @@ def finished_parts(folder: Path) -> Iterator[Part]:
         yield Part(part, entries=[Entry(*entry) for entry in part["entries"]])  # type: ignore[misc]
 
 
-def held_out(number: int) -> bool:
-    """One record from each 20, at an irregular place, and one from even a set of two."""
-    block, place = divmod(number, HELD_OUT_ONE_IN)
-    return place == (seeds.derive("held out", block) % HELD_OUT_ONE_IN if block else 1)
+def split_by_content(digest: bytes, test_share: float) -> str:
+    """A picture stays in its split, whatever joins the set. A larger share only adds to test."""
+    return "test" if int.from_bytes(digest[:6]) < test_share * 2**48 else "train"
 
 
-def _encode(record: Record, sides: tuple[int, int], channels: int) -> bytes | str:
-    """The record's PNG, or the reason to skip it."""
+def _encode(record: Record, frame: Frame) -> _Encoded | str:
     if record.fault:
         return record.fault
-    if any(len(caption) > MAX_CHARACTERS for caption in record.captions):
-        return f"a caption is over {MAX_CHARACTERS:,} characters"
     try:
-        return encode_png(conform(record.image, sides, channels))
+        image = conform(record.image, frame)
     except BadImage as error:
         return str(error)
+    if image.vanishes:
+        return VANISHES
+    return _Encoded(encode_png(image.pixels), image.digest, image.is_padded)
 
 
-def _write_part(
-    folder: Path, number: int, items: Iterable[tuple[int, Record, bytes | str]], source: Source
-) -> Part:
-    part = Part(shards={}, entries=[], skipped=[])
-    writers: dict[str, TarWriter] = {}
-    with ExitStack() as stack:
-        for place, record, png in items:
-            if isinstance(png, str):
-                part["skipped"].append((record.name, png))
-                continue
-            split = record.split or ("test" if held_out(place) else "train")
-            if split not in writers:
-                (folder / split).mkdir(exist_ok=True)
-                file = stack.enter_context((folder / shard_name(split, number)).open("wb"))
-                writers[split] = stack.enter_context(
-                    TarWriter(file, "", "", encoder=False, format=tarfile.USTAR_FORMAT, mtime=0)
-                )
-            writer, key = writers[split], {"__key__": f"{place:09d}"}
-            offset = writer.tarstream.offset + tarfile.BLOCKSIZE  # past the image's header
-            writer.write({**key, "png": png})
-            caption = record.captions[0] if record.captions else source.classes[record.label or 0]
-            label = {} if record.label is None else {"cls": b"%d" % record.label}
-            writer.write({**key, "txt": caption.encode(), **label})
-            part["entries"].append(Entry(split, offset, len(png), record.label, record.captions))
-    for split in sorted(writers):
-        name = shard_name(split, number)
-        files.sync(folder / name)
-        part["shards"][name] = files.seal(folder / name)
-    return part
+def _tasks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+    """Groups for the worker threads, which are cut short if their images' bytes are large."""
+    task, size = [], 0
+    for item in records:
+        task.append(item)
+        size += len(image) if isinstance(image := item[1].image, bytes) else 0
+        if len(task) == RECORDS_A_TASK or size > BYTES_A_TASK:
+            yield task
+            task, size = [], 0
+    yield task
 
 
-def write_shards(source: Source, folder: Path, sides: tuple[int, int], channels: int) -> None:
-    """Carries on after the parts that `folder` already holds."""
-    sizes = [(len(part["entries"]), len(part["skipped"])) for part in finished_parts(folder)]
-    number, done, skipped = len(sizes), sum(map(sum, sizes)), sum(bad for _, bad in sizes)
-    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // (sides[0] * sides[1] * channels))
+class _Sharder:
+    """Stores each picture once in its split, and keeps count of what it has been given."""
 
-    def encode(group: list[tuple[int, Record]]) -> list[tuple[int, Record, bytes | str]]:
-        return [(place, record, _encode(record, sides, channels)) for place, record in group]
+    def __init__(self, source: Source, folder: Path, test_share: float | None) -> None:
+        self.source, self.folder, self.test_share = source, folder, test_share
+        self.keys: set[str] = set()
+        self.rows = dict.fromkeys(prepared.SPLITS, 0)
+        self.parts = self.done = self.failed = 0
+        for part in finished_parts(folder):
+            for entry in part["entries"]:
+                self.keys.add(entry.key)
+                self.rows[entry.split] += bool(entry.stored)
+            self.count(part)
 
-    def encoded() -> Iterator[tuple[int, Record, bytes | str]]:
+    def count(self, part: Part) -> None:
+        self.parts += 1
+        self.done += len(part["entries"]) + len(part["skipped"])
+        self.failed += sum(reason != MASK for _, reason in part["skipped"])
+
+    def write_part(self, items: Iterable[_Item]) -> Part:
+        part = Part(shards={}, entries=[], skipped=[])
+        writers: dict[str, ShardWriter] = {}
+        with ExitStack() as stack:
+            for place, record, image in items:
+                if isinstance(image, str):
+                    part["skipped"].append((record.name, image))
+                    continue
+                split = self._split(record, image.digest)
+                key = f"{split}/{image.digest.hex()}"
+                said = record.name, key, record.label, record.captions, record.from_folder
+                if key in self.keys:
+                    part["entries"].append(Entry(*said, image.is_padded, ""))
+                    continue
+                if split not in writers:
+                    writer = ShardWriter(self.folder / shard_name(split, self.parts))
+                    writers[split] = stack.enter_context(closing(writer))
+                offset = self._write_sample(writers[split], f"{place:09d}", record, image.png)
+                stored = hashlib.sha256(image.png).hexdigest()[:24]
+                where = offset, len(image.png), prepared.checksum(image.png, self.rows[split])
+                part["entries"].append(Entry(*said, image.is_padded, stored, *where))
+                self.keys.add(key)
+                self.rows[split] += 1
+            for split in sorted(writers):
+                part["shards"][shard_name(split, self.parts)] = writers[split].finish()
+        return part
+
+    def _split(self, record: Record, digest: bytes) -> str:
+        if self.test_share is None:
+            return record.split or split_by_content(digest, TEST_SHARE)
+        return split_by_content(digest, self.test_share)
+
+    def _write_sample(self, writer: ShardWriter, key: str, record: Record, png: bytes) -> int:
+        offset = writer.add(f"{key}.png", png)
+        if record.label is not None:
+            writer.add(f"{key}.cls", b"%d" % record.label)
+        caption = record.captions[0] if record.captions else self.source.classes[record.label or 0]
+        writer.add(f"{key}.txt", caption.encode())
+        return offset
+
+
+def write_shards(source: Source, folder: Path, frame: Frame, test_share: float | None) -> None:
+    """Carries on after the parts that `folder` holds. `test_share` overrides a given split."""
+    sharder = _Sharder(source, folder, test_share)
+    pixel_bytes = frame.sides[0] * frame.sides[1] * frame.channels
+    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // pixel_bytes)
+
+    def encode(task: list[tuple[int, Record]]) -> list[_Item]:
+        return [(place, record, _encode(record, frame)) for place, record in task]
+
+    def encoded(done: int) -> Iterator[_Item]:
         records = islice(enumerate(source.records()), done, None)
         with progress.bar("Images", source.count, "images", initial=done) as bar:
-            for group in ahead(encode, groups(records, 32), hardware.cores()):
-                yield from group
-                bar.update(len(group))
+            for items in ahead(encode, _tasks(records), hardware.cores()):
+                yield from items
+                bar.update(len(items))
 
-    stream = encoded()
+    stream = encoded(sharder.done)
     for first in stream:
-        part = _write_part(folder, number, chain([first], islice(stream, per_part - 1)), source)
-        done += len(part["entries"]) + len(part["skipped"])
-        skipped += len(part["skipped"])
+        part = sharder.write_part(chain([first], islice(stream, per_part - 1)))
+        path = folder / PARTS / f"{sharder.parts:06d}.json"
+        sharder.count(part)
+        done, failed = sharder.done, sharder.failed
         # A sorted source may hold all of its bad files together, so the whole set is the measure.
-        many = skipped > MOST_SKIPPED * max(source.count or done, FEWEST_TO_JUDGE)
-        if part["skipped"] and (many or skipped == done):
-            name, reason = part["skipped"][0]
+        many = failed > MOST_SKIPPED * max(source.count or done, FEWEST_TO_JUDGE)
+        faults = [(name, reason) for name, reason in part["skipped"] if reason != MASK]
+        if faults and (many or failed == done):
+            name, reason = faults[0]
+            cure = "" if reason == VANISHES else "\nMend or remove them, or name the right columns."
             raise UserError(
-                f"{skipped:,} of the first {done:,} samples cannot be used, such as {name}: "
-                f"{reason}.\nMend or remove them, or name the right columns."
+                f"{failed:,} of the first {done:,} samples cannot be used, such as {name}: "
+                f"{reason}.{cure}"
             )
-        files.write_json(folder / PARTS / f"{number:06d}.json", part, indent=None)
-        number += 1
+        files.write_json(path, part, indent=None)

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from t2i_dist import seeds
-from t2i_dist.data.images import BadImage, conform, open_image
+from t2i_dist.data.decoding import BadImage, open_image
+from t2i_dist.data.images import Frame, conform
+from t2i_dist.data.options import parse_colour
 from t2i_dist.data.phrasings import aliases
 from t2i_dist.data.prepared import NO_LABEL, Prepared
 from t2i_dist.data.readers import Uncaptioned, open_source
-from t2i_dist.data.readers.files import Listing
+from t2i_dist.data.readers.source import MASK, Picture
 from t2i_dist.errors import UserError
 from t2i_dist.runtime.world import World
 
@@ -26,7 +28,7 @@ LARGEST_SIDE = 512
 
 class Item(NamedTuple):
     name: str
-    image: Path | bytes | np.ndarray
+    image: Picture
     caption: str = ""
     label: str = ""
 
@@ -47,12 +49,12 @@ def _items(path: Path) -> list[Item]:
     try:
         source = open_source(path)
     except Uncaptioned:
-        listing = Listing(path, ())
-        return [Item(name, listing.root / name) for name in listing.images]
+        source = open_source(path, caption="")
     items = []
     for record in source.records():
         label = "" if record.label is None else source.classes[record.label]
-        items.append(Item(record.name, record.image, (*record.captions, label)[0], label))
+        if record.fault != MASK:
+            items.append(Item(record.name, record.image, (*record.captions, label)[0], label))
     return items
 
 
@@ -69,10 +71,18 @@ def _side(item: Item) -> int:
         return min(*image.size, LARGEST_SIDE)
 
 
+def _frame(items: list[Item], data: Prepared | None) -> Frame:
+    if data is None:
+        side = max(map(_side, items))
+        return Frame((side, side), 3)
+    background = parse_colour(data.manifest["background"])
+    return Frame(data.shape.sides, data.shape.channels, data.manifest["fit"], background)
+
+
 class Folder:
     """The images get an order that depends on their contents alone; the first `count` are scored.
 
-    They are brought to the size of `data`, or without it to that of the largest.
+    They are resized as the images of `data` were, or without it to the size of the largest.
     """
 
     batch_size = 128
@@ -80,8 +90,7 @@ class Folder:
     def __init__(self, path: Path, data: Prepared | None, count: int | None, world: World) -> None:
         with world.together():
             items = _items(path)
-            self.sides = data.shape.sides if data else (max(map(_side, items)),) * 2
-            self.channels = data.shape.channels if data else 3
+            self.frame = _frame(items, data)
             own = [
                 hashlib.sha256(self._read(items[row]).tobytes() + items[row].caption.encode())
                 for row in world.share(len(items))
@@ -101,7 +110,7 @@ class Folder:
 
     def _read(self, item: Item) -> np.ndarray:
         with _reading(item):
-            return conform(item.image, self.sides, self.channels)
+            return conform(item.image, self.frame).pixels
 
     def pixels(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(np.stack([self._read(self.items[row]) for row in rows]))

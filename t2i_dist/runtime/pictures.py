@@ -28,8 +28,8 @@ def png(image: Image.Image) -> bytes:
 
 def grid(rows: Sequence[Row]) -> Image.Image:
     """Each row's images to the right of its caption. Small images are enlarged, unsmoothed."""
-    side = len(rows[0][1][0])
-    cell = side * -(-SMALLEST_CELL // side)
+    sides = rows[0][1][0].shape[:2]
+    cell, cell_width = (side * -(-SMALLEST_CELL // sides[0]) for side in sides)
     font = ImageFont.load_default(12)
     captions = [
         textwrap.wrap(caption, LINE_CHARACTERS, max_lines=cell // LINE_HEIGHT, placeholder="...")
@@ -37,9 +37,9 @@ def grid(rows: Sequence[Row]) -> Image.Image:
     ]
     widths = (font.getlength(line) for lines in captions for line in lines)
     margin = int(max(widths, default=0)) + 4 * GAP
-    pitch = cell + GAP
+    pitch, across = cell + GAP, cell_width + GAP
     columns = max(len(images) for _, images in rows)
-    sheet = Image.new("RGB", (margin + columns * pitch, GAP + len(rows) * pitch), "white")
+    sheet = Image.new("RGB", (margin + columns * across, GAP + len(rows) * pitch), "white")
     pen = ImageDraw.Draw(sheet)
     for number, (lines, (_, images)) in enumerate(zip(captions, rows, strict=True)):
         top = GAP + number * pitch
@@ -47,6 +47,6 @@ def grid(rows: Sequence[Row]) -> Image.Image:
             height = top + (cell - len(lines) * LINE_HEIGHT) // 2 + place * LINE_HEIGHT
             pen.text((2 * GAP, height), line, "black", font)
         for column, pixels in enumerate(images):
-            enlarged = to_pil(pixels).resize((cell, cell), Image.Resampling.NEAREST)
-            sheet.paste(enlarged, (margin + column * pitch, top))
+            enlarged = to_pil(pixels).resize((cell_width, cell), Image.Resampling.NEAREST)
+            sheet.paste(enlarged, (margin + column * across, top))
     return sheet

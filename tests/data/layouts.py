@@ -10,6 +10,7 @@ import io
 import json
 import struct
 import tarfile
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from PIL import Image
 SIZE = 28
 # IDX files hold no names, so these are the ones that their labels get.
 CLASSES = ("0", "1", "2")
-LABELLED = ("idx", "class-folders", "parquet-labels")
+LABELLED = ("idx", "class-folders", "parquet-labels", "keras-arrays")
 
 
 class Sample(NamedTuple):
@@ -75,6 +76,37 @@ def tar_bytes(members):
             info.size = len(_as_bytes(content))
             tar.addfile(info, io.BytesIO(_as_bytes(content)))
     return buffer.getvalue()
+
+
+def zip_bytes(members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members:
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def npz_bytes(**arrays):
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def arrow_bytes(rows):
+    table, buffer = pa.Table.from_pylist(rows), io.BytesIO()
+    with pa.ipc.new_stream(buffer, table.schema) as stream:
+        stream.write_table(table, 4)
+    return buffer.getvalue()
+
+
+def cifar_bytes(images, *labels):
+    """`images` are [N, 32, 32, 3], and each of `labels` gives every record a byte."""
+    planes = images.transpose(0, 3, 1, 2).reshape(len(images), -1)
+    return np.column_stack([*labels, planes]).astype(np.uint8).tobytes()
+
+
+def files_of(folder):
+    paths = sorted(filter(Path.is_file, folder.rglob("*")))
+    return [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths]
 
 
 def parquet_bytes(rows, classes=None):
@@ -186,10 +218,60 @@ def coco(folder):
     return folder
 
 
+def parallel_folders(folder):
+    _images(folder / "images")
+    return write(folder, {f"captions/{s.split}/{s.name[:2]}.txt": s.caption for s in SAMPLES})
+
+
+def json_beside(folder):
+    notes = {f"{s.split}/{s.name[:2]}.json": {"url": "", "caption": s.caption} for s in SAMPLES}
+    return write(_images(folder), {name: json.dumps(note) for name, note in notes.items()})
+
+
+def kohya_metadata(folder):
+    keyed = {f"/workspace/set/{s.split}/{s.name[:2]}": {"caption": s.caption} for s in SAMPLES}
+    return write(_images(folder), {"meta_cap.json": json.dumps(keyed, indent=2)})
+
+
+def table_of_ids(folder):
+    rows = [("Id", "Description"), *((s.name[:2], s.caption) for s in SAMPLES)]
+    made_up = csv_text([("id", "label"), *((s.name[:2], "x") for s in SAMPLES)])
+    return write(_images(folder), {"items.csv": csv_text(rows), "sample_submission.csv": made_up})
+
+
+def windows_paths(folder):
+    rows = [("image", "text"), *((rf"D:\old\{s.split}\{s.name}", s.caption) for s in SAMPLES)]
+    return write(_images(folder), {"metadata.csv": csv_text(rows)})
+
+
+def table_and_zip(folder):
+    rows = [("file_name", "text"), *((f"images/{s.split}/{s.name}", s.caption) for s in SAMPLES)]
+    packed = zip_bytes((f"{s.split}/{s.name}", s.png) for s in SAMPLES)
+    return write(folder, {"metadata.csv": csv_text(rows), "images.zip": packed})
+
+
+def saved_to_disk(folder):
+    for split, samples in SPLITS.items():
+        rows = [{"image": {"bytes": s.png, "path": None}, "text": s.caption} for s in samples]
+        files = {"data-00000-of-00001.arrow": arrow_bytes(rows), "state.json": '{"_split": null}'}
+        write(folder / split, files | {"cache-1a2b.arrow": arrow_bytes(rows[:1])})
+    return folder
+
+
+def keras_arrays(folder):
+    arrays = {}
+    for split, samples in SPLITS.items():
+        arrays[f"x_{split}"] = np.stack([s.pixels for s in samples])
+        arrays[f"y_{split}"] = np.array([s.label for s in samples])
+    return write(folder, {"set.npz": npz_bytes(**arrays)})
+
+
 LAYOUTS: dict[str, Callable[[Path], Path]] = {
     writer.__name__.replace("_", "-"): writer
     for writer in (
         *(idx, captions_beside, class_folders, metadata_jsonl, metadata_csv, open_clip_table),
         *(flickr_table, parquet_captions, parquet_labels, webdataset, coco),
+        *(parallel_folders, json_beside, kohya_metadata, table_of_ids, windows_paths),
+        *(table_and_zip, saved_to_disk, keras_arrays),
     )
 }

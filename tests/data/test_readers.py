@@ -1,13 +1,13 @@
 """What all layouts share, and the layouts of loose files."""
 
 import os
-import pickle
 
 import pytest
 
 from data.layouts import CLASSES, LABELLED, LAYOUTS, SAMPLES, SIZE, write
-from t2i_dist.data.images import conform
+from t2i_dist.data.images import Frame, conform
 from t2i_dist.data.readers import open_source
+from t2i_dist.data.readers.files import on_disk
 from t2i_dist.errors import UserError
 
 PNG = SAMPLES[0].png
@@ -20,9 +20,16 @@ def images(*names):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_gives_the_same_set(tmp_path, layout):
     source = open_source(LAYOUTS[layout](tmp_path))
-    records = pickle.loads(pickle.dumps(list(source.records())))
+    records = list(source.records())
+    frame = Frame((SIZE, SIZE), 1)
     found = [
-        (conform(r.image, (SIZE, SIZE), 1).tobytes(), r.captions, r.label, r.split, r.fault)
+        (
+            conform(r.image, frame).pixels.tobytes(),
+            r.captions,
+            r.label,
+            r.split,
+            r.fault,
+        )
         for r in records
     ]
     labelled = layout in LABELLED
@@ -41,13 +48,14 @@ def test_the_signature_follows_the_files_that_are_read(tmp_path, layout):
     before = open_source(path).signature()
     write(tmp_path, {"README.md": "notes", ".DS_Store": "", "__MACOSX/a.tar": "", "._a.png": ""})
     assert open_source(path).signature() == before
-    os.utime(tmp_path / open_source(path).files[-1], (1, 1))
+    source = open_source(path)
+    os.utime(on_disk(source.listing.file(source.files[-1])), (1, 1))
     assert open_source(path).signature() != before
 
 
 def test_captions_pair_with_any_name(tmp_path):
     files = images("a.v1.jpg", "a.v2.JPG", "sub dir/猫 1.png", "b.png", "c.png")
-    files |= {"a.v1.txt": "\ufeff007\r\n\r\n NA \r\n007", "a.v2.TXT": "None"}
+    files |= {"a.v1.txt": "\ufeff007\r\n NA \r\n007\r\n\r\n", "a.v2.TXT": "None"}
     files |= {"sub dir/猫 1.caption": "猫", "b.png.txt": "b", "README.txt": "hello"}
     records = open_source(write(tmp_path, files)).records()
     assert [(r.name, r.captions, r.split, r.fault) for r in records] == [
@@ -122,13 +130,15 @@ def test_a_column_flag_is_never_ignored(tmp_path, layout):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (images("a.png"), "no captions or labels.\nLooked for x.txt"),
+        (images("a.png"), "no captions or labels: no x.txt.*\n.*--caption"),
         (images("images/a.png", "grid.png"), "no captions or labels"),
         (images("train/a.png", "test/a.png"), "no captions or labels"),
         (images("train/a.png"), "no captions or labels"),
         (images("a.png") | {"a.txt": " \n"}, "are empty"),
         (images("a.png") | {"a.txt": "café".encode("cp1252")}, r"a\.txt .* Save it as UTF-8"),
-        ({"set.zip": "PK"}, "extracted first"),
+        ({"set.rar": "Rar!"}, "Extract it first"),
+        ({"a.svg": "<svg/>", "a.txt": "x"}, "only .svg pictures"),
+        ({"data_batch_1": "pickle"}, "prepare cifar10"),
         ({"notes.md": ""}, "has no images"),
         ({}, "does not exist"),
     ],

@@ -147,3 +147,46 @@ def test_one_coco_file_finds_its_images(tmp_path):
         "../val2017/10.png": ("also", "1"),
         "../val2017/11.png": ("2",),
     }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"a.png": "x", "b.png": ["y"]},
+        {"a": {"caption": "x", "tags": "no"}, "b": {"tags": "y"}},
+        [{"id": "a", "text": "x"}, {"id": "b", "text": "y"}],
+    ],
+)
+@pytest.mark.parametrize("name", ["captions.json", "data.json"])
+def test_json_keyed_by_image(folder, name, content):
+    assert read(write(folder, {name: json.dumps(content)})) == {"a.png": ("x",), "b.png": ("y",)}
+
+
+def test_foreign_paths_take_no_namesakes(tmp_path):
+    write(tmp_path, dict.fromkeys(["cat/1.png", "cat/2.png", "dog/3.png"], SAMPLES[0].png))
+    paths = ["cat/1.png", "cat/3.png", "dog/3.png", "owl/1.png"]
+    table = csv_text([("image", "text"), *((f"/content/drive/{path}", path) for path in paths)])
+    found = read(write(tmp_path, {"metadata.csv": table}))
+    assert {name: text for name, text in found.items() if isinstance(text, tuple)} == {
+        "cat/1.png": ("cat/1.png",),
+        "dog/3.png": ("dog/3.png",),
+    }
+
+
+def test_other_tables_leave_class_folders_alone(tmp_path):
+    others = {"sizes.csv": "id,width\n0,28\n", "id2label.json": '{"0": "x", "1": "y"}'}
+    write(tmp_path, others | dict.fromkeys(["cat/0.png", "dog/1.png"], SAMPLES[0].png))
+    assert open_source(tmp_path).classes == ("cat", "dog")
+
+
+def test_an_image_that_two_tables_put_in_both_splits_is_in_both(folder):
+    write(folder, {f"{split}.csv": f"image,text\na.png,{split}" for split in ("train", "test")})
+    found = [(r.split, r.captions) for r in open_source(folder).records()]
+    assert found == [("train", ("train",)), ("test", ("test",))]
+
+
+@pytest.mark.parametrize("depth", [5000, 500_000])
+def test_deep_json_names_its_file(folder, depth):
+    row = '{"file_name": "a.png", "text": ' + "[" * depth + "]" * depth + "}"
+    with pytest.raises(UserError, match=r"metadata\.jsonl"):
+        open_source(write(folder, {"metadata.jsonl": row}))

@@ -1,11 +1,11 @@
 """COCO captions: a list of images and a list of annotations, joined by the image's id."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from t2i_dist.data.readers.columns import Columns
-from t2i_dist.data.readers.files import Listing, base_name, parse_json, read_text, stem
+from t2i_dist.data.readers.files import File, base_name, parse_json, read_text, stem
+from t2i_dist.data.readers.listing import Listing
 from t2i_dist.data.readers.rows import Table, fitting, gather
 from t2i_dist.data.readers.source import Mismatch, Options, Source
 from t2i_dist.errors import UserError
@@ -16,10 +16,10 @@ NAME = re.compile(r"caption|annotation|coco|^(train|val|test)\w*\.json", re.IGNO
 
 def read(listing: Listing, options: Options) -> Source | None:
     names = [n for n in listing.named(".json") if listing.single or NAME.search(base_name(n))]
-    images = set(map(stem, listing.images)) if names else ()
+    images = {base_name(stem(name)) for name in listing.images} if names else ()
 
     def open_table(name: str) -> Table | None:
-        path = listing.root / name
+        path = listing.file(name)
         text = read_text(path)
         # A cut file may end before its annotations; one of JSON lines has neither key.
         if not text.strip() or re.search(r'"(annotations|images)"\s*:\s*\[', text):
@@ -28,11 +28,12 @@ def read(listing: Listing, options: Options) -> Source | None:
                 return _join(path, name, content, options)
         return None
 
-    tables = fitting(listing, (name for name in names if stem(name) not in images), open_table)
-    return gather("COCO captions", listing, tables, options.classes) if tables else None
+    names = [name for name in names if base_name(stem(name)) not in images]
+    tables = fitting(listing, names, open_table, options)
+    return gather("COCO captions", listing, tables, options.classes, options) if tables else None
 
 
-def _join(path: Path, name: str, content: dict[str, Any], options: Options) -> Table:
+def _join(path: File, name: str, content: dict[str, Any], options: Options) -> Table:
     try:
         files = {image["id"]: image["file_name"] for image in content["images"]}
         rows = [

@@ -2,18 +2,26 @@
 
 import functools
 import re
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from t2i_dist.data.readers.files import File
 from t2i_dist.data.readers.source import Mismatch, Options
 from t2i_dist.errors import UserError
 
 Row = Mapping[str, Any]
 
 # Patterns for the `key` of a column, the likeliest first.
-IMAGE = ("filename", "filepath", "(image|img)(file)?(path|name)?", "path|file")
+IMAGE = (
+    "filename",
+    "filepath",
+    "(image|img)(file)?(path|name)?",
+    "path|file",
+    "(image|img|photo)id",
+    "id",
+)
 CAPTION = (r"(text|caption|prompt)s?\d*", "txt|sentences?|comment|description|alttext", "title")
 LABEL = ("labels?", "cls|class|(class|label)name|category|finelabel")
 
@@ -35,7 +43,7 @@ def matching(found: Iterable[str], flag: str | None, patterns: Sequence[str]) ->
 
 @dataclass(frozen=True)
 class Columns:
-    path: Path
+    path: File
     image: str
     captions: tuple[str, ...]
     label: str | None
@@ -43,7 +51,7 @@ class Columns:
 
     @classmethod
     def choose(
-        cls, path: Path, found: Sequence[str], options: Options, pictures: Sequence[str] = ()
+        cls, path: File, found: Sequence[str], options: Options, pictures: Sequence[str] = ()
     ) -> "Columns":
         """`pictures` are the columns whose type shows that they hold images."""
         listed = f"Its columns are: {', '.join(repr(name[:40]) for name in found[:30])}."
@@ -65,6 +73,9 @@ class Columns:
             return names
 
         (image,) = pick("image", options.image_column, IMAGE)
+        split = next(iter(matching(found, "split", ())), None)
+        if not options.needs_text:
+            return cls(path, image, (), None, split)
         captions = pick("caption", options.caption_column, CAPTION)
         labels = pick("label", options.label_column, LABEL)
         if options.label_column is None:
@@ -72,10 +83,9 @@ class Columns:
         if not captions and not labels:
             raise Mismatch(
                 f"{path} has no caption column (text, caption, title) or label column. {listed}\n"
-                "Name one with --caption-column or --label-column."
+                "Name one with --caption-column or --label-column, or give one text with --caption."
             )
-        split = matching(found, "split", ())
-        return cls(path, image, tuple(captions), next(iter(labels), None), next(iter(split), None))
+        return cls(path, image, tuple(captions), next(iter(labels), None), split)
 
     def captions_of(self, row: Row) -> list[str]:
         cells = ((column, row.get(column)) for column in self.captions)
@@ -91,8 +101,9 @@ class Columns:
     def _text(self, value: object, column: str) -> str:
         if (text := as_text(value)) is None:
             raise UserError(
-                f"The column {column!r} of {self.path} holds {str(value)[:40]}, not one text or "
-                "number.\nChoose another with a --*-column flag; --label-column '' uses no labels."
+                f"The column {column!r} of {self.path} holds {reprlib.repr(value)[:40]}, not one "
+                "text or number.\nChoose another with a --*-column flag; --label-column '' uses no "
+                "labels."
             )
         return text
 

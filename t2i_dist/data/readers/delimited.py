@@ -8,10 +8,9 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 from t2i_dist.data.readers.columns import CAPTION, IMAGE, LABEL, Columns, Row, matching
-from t2i_dist.data.readers.files import IMAGE_SUFFIXES, JSON
+from t2i_dist.data.readers.files import IMAGE_SUFFIXES, JSON, File
 from t2i_dist.data.readers.source import Options
 from t2i_dist.errors import UserError
 
@@ -20,7 +19,7 @@ HEADER_WITHIN = 30
 IMAGE_NAME = rf"(?i:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b"
 
 
-def read(path: Path, text: str, options: Options) -> tuple[Columns, Iterator[tuple[int, Row]]]:
+def read(path: File, text: str, options: Options) -> tuple[Columns, Iterator[tuple[int, Row]]]:
     start, separator, padded, header = _header(text, options)
     columns = Columns.choose(path, header, options)
     # Flickr's `image,caption` leaves commas unquoted, which is unambiguous with two columns.
@@ -83,7 +82,9 @@ def _captions(cell: str) -> list[str]:
     if re.match(r"""\s*\[\s*["'\]]""", cell):
         for parse in (JSON.decode, ast.literal_eval):
             with (
-                contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError),
+                contextlib.suppress(
+                    ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+                ),
                 warnings.catch_warnings(action="ignore"),
             ):
                 items = parse(cell.strip())

@@ -6,14 +6,15 @@ import io
 import math
 import re
 import struct
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from t2i_dist.data.readers.files import Listing, incomplete, reading
+from t2i_dist.data.readers.archives import check_limits
+from t2i_dist.data.readers.files import File, incomplete, read_start, reading, size_of
 from t2i_dist.data.readers.labels import Labels
+from t2i_dist.data.readers.listing import Listing
 from t2i_dist.data.readers.source import Options, Record, Source
 from t2i_dist.data.readers.splits import default_split, file_split, settle
 from t2i_dist.errors import UserError
@@ -23,36 +24,33 @@ NAME = re.compile(r"(.*)(images[-._]idx3|labels[-._]idx1)[-._]ubyte(\.gz)?", re.
 
 
 def read(listing: Listing, options: Options) -> Source | None:
-    root = listing.root
     if not any(map(NAME.fullmatch, listing.names)):
         return None
     options.refuse_columns(LAYOUT)
     pairs = _pairs(listing)
     numbers = {}
     for images, labels in pairs.items():
-        with _open(root / labels, 1) as (stream, _):
+        with _open(listing.file(labels), 1) as (stream, _):
             numbers[images] = stream.read()
-        with _open(root / images, 3) as (_, (count, *_)):
+        with _open(listing.file(images), 3) as (_, (count, *_)):
             if count != len(numbers[images]):
                 raise UserError(
-                    f"{root / images} has {count} images, but {labels} has "
+                    f"{listing.file(images)} has {count} images, but {labels} has "
                     f"{len(numbers[images])} labels. Use the two files of one set."
                 )
-    seen = set(b"".join(numbers.values()))
-    digits = [str(number) for number in range(max(seen, default=0) + 1)]
-    classes = Labels(map(str, seen), options.classes or digits).names
+    classes = Labels.numbered(set(b"".join(numbers.values())), options.classes)
     default = default_split(map(file_split, pairs))
 
     def records() -> Iterator[Record]:
         for name, labels in numbers.items():
             split = settle(file_split(name), default)
-            with _open(root / name, 3) as (stream, (_, height, width)):
+            with _open(listing.file(name), 3) as (stream, (_, height, width)):
                 for index, label in enumerate(labels):
                     image = np.frombuffer(stream.read(height * width), np.uint8)
                     yield Record(f"{name}:{index}", image.reshape(height, width), (), label, split)
 
     total = sum(map(len, numbers.values()))
-    return Source(LAYOUT, classes, total, root, [*pairs, *pairs.values()], records)
+    return Source(LAYOUT, classes, total, listing, [*pairs, *pairs.values()], records)
 
 
 def _pairs(listing: Listing) -> dict[str, str]:
@@ -69,7 +67,7 @@ def _pairs(listing: Listing) -> dict[str, str]:
     for prefix, files in sets.items():
         for kind in {"images", "labels"} - files.keys():
             raise UserError(
-                f"{listing.root / next(iter(files.values()))} lacks its {kind}. "
+                f"{listing.file(next(iter(files.values())))} lacks its {kind}. "
                 f"Put the file {prefix}{kind}-idx{3 if kind == 'images' else 1}-ubyte beside it."
             )
     pairs = {files["images"]: files["labels"] for files in sets.values()}
@@ -81,16 +79,19 @@ def _pairs(listing: Listing) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _open(path: Path, dimensions: int) -> Iterator[tuple[io.BufferedIOBase, tuple[int, ...]]]:
+def _open(
+    path: File, dimensions: int
+) -> Iterator[tuple[gzip.GzipFile | IO[bytes], tuple[int, ...]]]:
     """The stream at its first value, and the array's shape, once the length is found right."""
-    with reading(path, EOFError, zlib.error, struct.error), path.open("rb") as file:
+    with reading(path, struct.error), path.open("rb") as file:
         # Browsers unpack a download without renaming it, so the suffix does not tell.
-        stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+        stream = gzip.GzipFile(fileobj=file) if read_start(path, 2) == b"\x1f\x8b" else file
         magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))
         if magic != 0x800 + dimensions:
             raise UserError(f"{path} is not an IDX file of bytes. Download it again.")
+        check_limits(path, size_of(path), math.prod(shape), 1)
         start = stream.tell()
-        if stream.seek(0, io.SEEK_END) != start + math.prod(shape):
+        if stream.seek(0, io.SEEK_END) != start + math.prod(shape) or not all(shape[1:]):
             raise incomplete(path)
         stream.seek(start)
         yield stream, tuple(shape)

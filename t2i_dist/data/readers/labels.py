@@ -1,10 +1,10 @@
 """From labels as they are written to indices into a list of class names."""
 
 import re
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
 
-from t2i_dist.data.readers.files import read_text
+from t2i_dist.data.readers.files import File, read_text
+from t2i_dist.data.readers.source import writable
 from t2i_dist.errors import UserError
 
 # Hugging Face marks an unlabelled sample with -1.
@@ -12,7 +12,7 @@ UNLABELLED = ("", "-1")
 HEADING = re.compile(r"(class|label|category)?[ _]?(names?|e?s)?:?|# .*", re.IGNORECASE)
 
 
-def read_classes(path: Path) -> tuple[str, ...]:
+def read_classes(path: File) -> tuple[str, ...]:
     """One name a line, in the order of the labels. Lines may start with their label."""
     names = [name for line in read_text(path).split("\n") if (name := line.strip())]
     if not names or HEADING.fullmatch(names[0]):
@@ -27,11 +27,17 @@ class Labels:
 
     def __init__(self, seen: Iterable[str], names: Sequence[str] = ()) -> None:
         labels = sorted(set(seen).difference(UNLABELLED), key=_natural)
-        self.names = tuple(names or labels) if labels else ()
-        self._indices = {name: index for index, name in enumerate(self.names)}
+        self.names = tuple(map(writable, names or labels)) if labels else ()
+        self._indices = {name: index for index, name in enumerate(names or labels)}
         self._numbered = bool(names) and all(0 <= _number(text) < len(names) for text in labels)
         for label in reversed(labels):
             self.index(label)
+
+    @classmethod
+    def numbered(cls, seen: Collection[int], names: Sequence[str]) -> tuple[str, ...]:
+        """The classes of labels that are already indices. Without names, they are the numbers."""
+        digits = [str(number) for number in range(max(seen, default=0) + 1)]
+        return cls(map(str, seen), names or digits).names
 
     def index(self, label: str) -> int | None:
         if label in UNLABELLED or not self.names:
@@ -39,7 +45,7 @@ class Labels:
         index = _number(label) if self._numbered else self._indices.get(label, -1)
         if not 0 <= index < len(self.names):
             raise UserError(
-                f"The label {label!r} is not among the {len(self.names)} classes. "
+                f"The label {label[:100]!r} is not among the {len(self.names)} classes. "
                 "Give --classes a file that names all of them, one a line, from label 0 on."
             )
         return index

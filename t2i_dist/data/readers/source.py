@@ -1,19 +1,31 @@
 """What every reader is given, and what it returns."""
 
-import hashlib
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from t2i_dist.data.readers.files import File
+from t2i_dist.data.readers.listing import Listing
 from t2i_dist.errors import UserError
+from t2i_dist.text.features import MAX_CHARACTERS
 
 MISSING = "image file is missing"
+NO_CAPTION = "no caption"
+TOO_LONG = f"a caption is over {MAX_CHARACTERS:,} characters"
+MASK = "a mask of another image"
+
+type Lines = Literal["first", "all", "joined"]
+type Picture = File | bytes | np.ndarray
+"""An image file, its bytes, or its pixels as uint8 [H, W] or [H, W, C]."""
 
 
-class Mismatch(UserError):
+class NotFound(UserError):
+    """The images or their captions are not there. They may be in an archive."""
+
+
+class Mismatch(NotFound):
     """Files only looked like a layout. It is shown unless another layout fits."""
 
 
@@ -25,6 +37,8 @@ class Options:
     image_column: str | None
     caption_column: str | None
     label_column: str | None
+    lines: Lines | None
+    needs_text: bool  # false with --caption, which replaces captions and labels
 
     @property
     def names_columns(self) -> bool:
@@ -35,63 +49,58 @@ class Options:
             raise Mismatch(f"Found {layout}, which have no columns. Leave out the --*-column flag.")
 
 
-@dataclass(frozen=True)
-class Record:
-    """One sample. An array is uint8 [H, W]; with a `fault`, the image may be empty bytes."""
+class Record(NamedTuple):
+    """One sample. With a `fault`, the image may be empty bytes."""
 
     name: str
-    image: Path | bytes | np.ndarray
+    image: Picture
     captions: tuple[str, ...]
     label: int | None
     split: str | None
     fault: str | None = None
+    from_folder: bool = False  # it had no caption, and took its folder's name
 
 
 def record(
     name: str,
-    image: Path | bytes | None,
+    image: Picture | None,
     captions: Iterable[str],
     label: int | None,
     split: str | None,
     fault: str | None = None,
 ) -> Record:
     """A record with tidy captions, and with the faults that any layout can have."""
-    kept = tuple(dict.fromkeys(filter(None, (_writable(text).strip() for text in captions))))
+    kept = tuple(dict.fromkeys(filter(None, (writable(text).strip() for text in captions))))
     if image is None:
         fault = fault or MISSING
+    if any(len(caption) > MAX_CHARACTERS for caption in kept):
+        kept, fault = (), fault or TOO_LONG
     if not kept and label is None:
-        fault = fault or "no caption"
-    return Record(_writable(name), image or b"", kept, label, split, fault)
+        fault = fault or NO_CAPTION
+    return Record(writable(name), b"" if image is None else image, kept, label, split, fault)
 
 
-def _writable(text: str) -> str:
+def writable(text: str) -> str:
     """JSON escapes and file names can hold lone surrogates, which UTF-8 cannot."""
     return text.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
 class Source:
-    """A recognised set. `files` are those that it reads, relative to `root`."""
+    """A recognised set. `files` are the names in `listing` that it reads."""
 
     layout: str
     classes: tuple[str, ...]
     count: int | None
-    root: Path
-    files: Collection[str] = field(repr=False)
+    listing: Listing = field(repr=False)
+    files: Sequence[str] = field(repr=False)
     read: Callable[[], Iterator[Record]] = field(repr=False)
+    has_lines: bool = False  # its captions come from text files, so --lines applies
+    doubt: str | None = None  # what the user must settle before these captions are trained on
 
     def records(self) -> Iterator[Record]:
         """All samples, read lazily, in the same order on every call and file system."""
         return self.read()
 
     def signature(self) -> str:
-        """A hash that changes when a file is added, removed or written."""
-        digest = hashlib.sha256()
-        for name in self.files:
-            try:
-                status = (self.root / name).stat()
-                state = f"{status.st_size} {status.st_mtime_ns}"
-            except OSError:
-                state = "missing"
-            digest.update(os.fsencode(f"{name}\0{state}\0"))
-        return digest.hexdigest()
+        return self.listing.signature(self.files)

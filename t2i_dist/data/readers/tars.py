@@ -1,20 +1,21 @@
-"""WebDataset tars, in which the members that share a name make a sample. None is extracted."""
+"""WebDataset tars, in which the members that share a name make a sample. They are streamed."""
 
-import contextlib
 import io
-import lzma
 import tarfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
+from t2i_dist.data.readers import captions, pairing
+from t2i_dist.data.readers.archives import TARS, open_tar, tar_headers
 from t2i_dist.data.readers.columns import CAPTION, LABEL, as_text, matching
 from t2i_dist.data.readers.files import (
     IMAGE_SUFFIXES,
-    JSON,
-    Listing,
+    File,
+    base_name,
+    folder_of,
     incomplete,
     is_hidden,
     parse_json,
@@ -22,11 +23,16 @@ from t2i_dist.data.readers.files import (
     reading,
 )
 from t2i_dist.data.readers.labels import Labels
-from t2i_dist.data.readers.source import Mismatch, Options, Record, Source, record
+from t2i_dist.data.readers.listing import Listing
+from t2i_dist.data.readers.source import MASK, TOO_LONG, Options, Record, Source, record
 from t2i_dist.data.readers.splits import default_split, file_split, folder_split, settle
+from t2i_dist.errors import UserError
 
 END = bytes(2 * tarfile.BLOCKSIZE)
 TEXT_FIELDS = ("txt", "caption", "text", "cls", "label", "json")
+MAX_IMAGE_BYTES = 256 << 20
+MOST_PACKED_FOLDERS = 3  # one for each split. More tars than that are shards
+HEADERS_LOOKED_AT = 200
 
 
 @dataclass(slots=True)
@@ -40,17 +46,34 @@ class _Sample:
     fault: str | None = None
 
 
+class _Member(NamedTuple):
+    span: tuple[int, int]
+    is_text: bool
+    text: bytes | None  # None if it is too long to be read
+
+
+class _NoSamples(UserError):
+    """No image in the tar has another member of its name, so it may be a packed folder."""
+
+
 def read(listing: Listing, options: Options) -> Source | None:
-    root, names = listing.root, listing.named(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+    names = listing.named(*TARS)
     if not names:
         return None
-    for name in names:
-        _check_end(root / name)
-    first = _index(root / names[0], options)
+    tars = {name: listing.seekable(name) for name in names}
+    for tar in tars.values():
+        _check_end(tar)
+    is_few = len(names) <= MOST_PACKED_FOLDERS
+    if is_few and not options.names_columns and _is_packed_folder(tars[names[0]]):
+        return None
+    try:
+        first = _index(tars[names[0]], options)
+    except _NoSamples:
+        return None
     seen = {sample.label for sample in first}
-    classes = options.classes or _prepared_classes(root)
+    classes = options.classes or _prepared_classes(listing.root)
     if any(seen) and not classes:
-        seen.update(sample.label for name in names[1:] for sample in _index(root / name, options))
+        seen.update(sample.label for name in names[1:] for sample in _index(tars[name], options))
     labels = Labels(seen, classes)
     inner = (folder_split(sample.key) for sample in first)
     default = default_split([*map(file_split, names), *inner])
@@ -58,17 +81,27 @@ def read(listing: Listing, options: Options) -> Source | None:
     def records() -> Iterator[Record]:
         for name in names:
             own_split = file_split(name)
-            samples = first if name == names[0] else _index(root / name, options)
-            with _open(root / name) as (_, stream):
+            samples = first if name == names[0] else _index(tars[name], options)
+            with open_tar(tars[name]) as tar:
                 for sample in samples:
-                    image = _bytes_at(stream, *sample.span) if sample.span else None
+                    span = sample.span
+                    image = _bytes_at(cast(IO[bytes], tar.fileobj), *span) if span else None
                     label = labels.index(sample.label)
                     split = settle(own_split or folder_split(sample.key), default)
                     where = f"{name}:{sample.key}"
                     yield record(where, image, sample.captions, label, split, sample.fault)
 
     count = len(first) if len(names) == 1 else None
-    return Source("WebDataset tars", labels.names, count, root, names, records)
+    doubt = captions.doubt(((sample.key, sample.captions) for sample in first), options.lines)
+    return Source("WebDataset tars", labels.names, count, listing, names, records, True, doubt)
+
+
+def _is_packed_folder(file: File) -> bool:
+    """It has folders, and none of the members that only this reader takes labels from."""
+    with open_tar(file) as tar:
+        headers = list(islice(tar_headers(file, tar), HEADERS_LOOKED_AT))
+    has_folders = any(h.isdir() or "/" in h.name.removeprefix("./") for h in headers)
+    return has_folders and not any(h.name.endswith((".cls", ".label", ".json")) for h in headers)
 
 
 def _prepared_classes(root: Path) -> tuple[str, ...]:
@@ -81,20 +114,13 @@ def _prepared_classes(root: Path) -> tuple[str, ...]:
     return ()
 
 
-def _check_end(path: Path) -> None:
+def _check_end(file: File) -> None:
     """Find a cut tar before any work is done. A compressed one shows it only when read."""
-    with reading(path), path.open("rb") as file:
-        size = file.seek(0, io.SEEK_END)
-        is_plain = _bytes_at(file, 257, 5) == b"ustar"
-        if not size or (is_plain and _bytes_at(file, max(0, size - len(END)), len(END)) != END):
-            raise incomplete(path)
-
-
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[tuple[tarfile.TarFile, IO[bytes]]]:
-    damage = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
-    with reading(path, *damage), tarfile.open(path) as tar:
-        yield tar, cast(IO[bytes], tar.fileobj)
+    with reading(file), file.open("rb") as stream:
+        size = stream.seek(0, io.SEEK_END)
+        is_plain = _bytes_at(stream, 257, 5) == b"ustar"
+        if not size or (is_plain and _bytes_at(stream, max(0, size - len(END)), len(END)) != END):
+            raise incomplete(file)
 
 
 def _bytes_at(stream: IO[bytes], offset: int, size: int) -> bytes:
@@ -102,51 +128,71 @@ def _bytes_at(stream: IO[bytes], offset: int, size: int) -> bytes:
     return stream.read(size)
 
 
-def _index(path: Path, options: Options) -> list[_Sample]:
+def _index(file: File, options: Options) -> list[_Sample]:
     """Pair the members in any order. Sorted by offset, a compressed tar need never rewind."""
     samples, found = [], dict[str, None]()
     image_column = (options.image_column or "").lower().lstrip(".")
     pictures = (f".{image_column}",) if image_column else IMAGE_SUFFIXES
-    for name, members in _groups(path, options):
-        spans = [span for field, (span, _) in members.items() if f".{field}" in pictures]
-        captions: tuple[str, ...] = ()
+    groups = _groups(file, options)
+    masks = pairing.masks([f"{name}.png" for name, _ in groups])
+    for name, members in groups:
+        spans = [member.span for field, member in members.items() if f".{field}" in pictures]
+        texts = {field: member.text for field, member in members.items() if member.is_text}
+        words: tuple[str, ...] = ()
         label, fault = "", None
         found.update(dict.fromkeys(members))
         try:
-            fields = _fields({f: data for f, (_, data) in members.items() if data is not None})
+            fields = _fields({f: text for f, text in texts.items() if text is not None}, options)
             found.update(dict.fromkeys(fields))
-            captions, label = _words(fields, options)
+            words = tuple(captions.values(fields, options.caption_column, ("txt", *CAPTION)))
+            labels = captions.values(fields, options.label_column, ("cls", *LABEL))
+            label = labels[0] if len(labels) == 1 else ""
         except UnicodeDecodeError:
             fault = "its text is not saved as UTF-8"
         except ValueError:
-            fault = "its .json is not valid"
-        samples += [_Sample(name, span, captions, label, fault) for span in spans]
-        if not spans and (captions or label):
-            samples.append(_Sample(name, None, captions, label))
+            fault = captions.BAD_JSON
+        if not any(words) and not label and not fault:
+            fault = TOO_LONG if None in texts.values() else MASK if f"{name}.png" in masks else None
+        for span in spans:
+            fits = span[1] <= MAX_IMAGE_BYTES
+            too_large = f"an image in a tar is over {MAX_IMAGE_BYTES >> 20} MiB"
+            samples.append(
+                _Sample(name, span if fits else None, words, label, fault if fits else too_large)
+            )
+        if not spans and (words or label):
+            samples.append(_Sample(name, None, words, label))
     flags = filter(None, (options.caption_column, options.label_column))
     absent = [flag for flag in flags if not matching(found, flag.lstrip("."), ())]
-    if absent or not any(s.span and (any(s.captions) or s.label) for s in samples):
+    usable = (s.span and (any(s.captions) or s.label or not options.needs_text) for s in samples)
+    if absent or not any(usable):
         what = f"field {absent[0]!r}" if absent else "image with a caption or label of its name"
-        raise Mismatch(
-            f"{path} has no {what}. Its fields are: {', '.join(list(found)[:30])}.\nName them with "
-            "--image-column and --caption-column, or extract it if it is a packed folder."
+        raise (UserError if _has_companions(groups) else _NoSamples)(
+            f"{file} has no {what}. Its fields are: {', '.join(list(found)[:30])}.\n"
+            "Name them with --image-column and --caption-column, or give one text with --caption."
         )
     return sorted(samples, key=lambda sample: sample.span or (0, 0))
 
 
-_Members = dict[str, tuple[tuple[int, int], bytes | None]]
+def _has_companions(groups: list[tuple[str, dict[str, _Member]]]) -> bool:
+    """Whether an image and another file share WebDataset's key, which ends at the first dot."""
+    keys: dict[bool, set[tuple[str, str]]] = {True: set(), False: set()}
+    for name, members in groups:
+        if not name.lower().endswith(IMAGE_SUFFIXES):  # x.png.txt belongs to a packed folder
+            for field in members:
+                key = folder_of(name), base_name(name).partition(".")[0]
+                keys[f".{field}" in IMAGE_SUFFIXES].add(key)
+    return bool(keys[True] & keys[False])
 
 
-def _groups(path: Path, options: Options) -> list[tuple[str, _Members]]:
+def _groups(file: File, options: Options) -> list[tuple[str, dict[str, _Member]]]:
     """Each key's members by field: where they lie and, if they are text, their bytes."""
     flags = (options.image_column, options.caption_column, options.label_column)
     named = [(flag or "").lower().lstrip(".") for flag in flags]
-    groups, newest = [], dict[str, _Members]()
-    with _open(path) as (tar, stream):
-        while member := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            name = member.name.removeprefix("./")
-            if not member.isfile() or any(map(is_hidden, name.split("/"))):
+    groups, newest = [], dict[str, dict[str, _Member]]()
+    with open_tar(file) as tar:
+        for header in tar_headers(file, tar):
+            name = header.name.removeprefix("./")
+            if not header.isfile() or any(map(is_hidden, name.split("/"))):
                 continue
             # A key ends at the last dot, unless a flag names a longer field, as in `0.left.png`.
             dotted = (field for field in named if field and name.lower().endswith(f".{field}"))
@@ -155,35 +201,21 @@ def _groups(path: Path, options: Options) -> list[tuple[str, _Members]]:
             if name not in newest or field in newest[name]:
                 newest[name] = {}
                 groups.append((name, newest[name]))
-            span = (member.offset_data, member.size)
+            span = (header.offset_data, header.size)
             is_text = field in TEXT_FIELDS or field in named[1:]
-            newest[name][field] = (span, _bytes_at(stream, *span) if is_text else None)
-        # tarfile takes a cut or a damaged header for the end, where only zeros may follow.
-        rest = [any(block) for block in iter(lambda: stream.read(1 << 16), b"")]
-        if not groups or not rest or any(rest):
-            raise incomplete(path)
+            wanted = is_text and header.size <= captions.MAX_TEXT_BYTES
+            text = _bytes_at(cast(IO[bytes], tar.fileobj), *span) if wanted else None
+            newest[name][field] = _Member(span, is_text, text)
     return groups
 
 
-def _fields(texts: dict[str, bytes]) -> dict[str, Any]:
+def _fields(texts: dict[str, bytes], options: Options) -> dict[str, Any]:
     """The text members, and the keys of the .json member, as one row."""
     decoded = {field: data.decode("utf-8-sig").strip() for field, data in texts.items()}
-    extra = JSON.decode(decoded.pop("json", "") or "{}")
-    fields = dict(extra) if isinstance(extra, dict) else {}
+    fields = captions.json_fields(decoded.pop("json")) if "json" in decoded else {}
     for field, text in decoded.items():
-        # One caption a line, unless the .json shows that the line breaks are part of a caption.
-        is_whole = text == as_text(fields.get("caption")) or field in ("cls", "label")
-        fields[field] = text if is_whole or "\n" not in text else text.split("\n")
+        # The .json may show that the line breaks are part of one caption.
+        is_whole = not options.lines and text == as_text(fields.get("caption"))
+        is_whole |= field in ("cls", "label")
+        fields[field] = text if is_whole else captions.split_text(text, options.lines)
     return fields
-
-
-def _words(fields: dict[str, Any], options: Options) -> tuple[tuple[str, ...], str]:
-    """A sample's captions and label."""
-
-    def values(flag: str | None, patterns: tuple[str, ...]) -> list[str]:
-        cells = (fields[name] for name in matching(fields, flag and flag.lstrip("."), patterns))
-        return [as_text(v) or "" for c in cells for v in (c if isinstance(c, list) else [c])]
-
-    labels = values(options.label_column, ("cls", *LABEL))
-    captions = values(options.caption_column, ("txt", *CAPTION))
-    return tuple(captions), labels[0] if len(labels) == 1 else ""

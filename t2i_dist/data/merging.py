@@ -1,0 +1,42 @@
+"""Samples from the entries that sharding left: a picture's copies give it their captions."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from t2i_dist.data import sharding
+from t2i_dist.data.sharding import Entry
+
+
+class Sample(NamedTuple):
+    entry: Entry  # the one whose image is stored
+    copies: list[Entry]
+    shard: int  # its number within the split
+
+    @property
+    def labels(self) -> list[int]:
+        """More than one means that the source disagrees with itself. The first is the sample's."""
+        entries = (self.entry, *self.copies)
+        return list(dict.fromkeys(entry.label for entry in entries if entry.label is not None))
+
+    @property
+    def captions(self) -> list[str]:
+        """A folder's name counts only if no copy has a caption of its own."""
+        entries = [self.entry, *self.copies]
+        entries = [e for e in entries if e.captions and not e.from_folder] or entries
+        return list(dict.fromkeys(caption for entry in entries for caption in entry.captions))
+
+
+def samples(folder: Path) -> Iterator[list[Sample]]:
+    """Those of each part. Only the copies are held in memory."""
+    copies: dict[str, list[Entry]] = {}
+    for part in sharding.finished_parts(folder):
+        for entry in part["entries"]:
+            if not entry.stored:
+                copies.setdefault(entry.key, []).append(entry)
+    shards = {"train": 0, "test": 0}
+    for part in sharding.finished_parts(folder):
+        stored = (entry for entry in part["entries"] if entry.stored)
+        yield [Sample(entry, copies.get(entry.key, []), shards[entry.split]) for entry in stored]
+        for name in part["shards"]:
+            shards[name.partition("/")[0]] += 1
