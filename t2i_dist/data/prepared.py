@@ -240,11 +240,6 @@ class Prepared:
         known = OVERLAPS in self.manifest["files"]
         return self.index(OVERLAPS, LIST) if known else np.empty(0, LIST)
 
-    @property
-    def held_out(self) -> "Split":
-        """The test images. Only a set of a single image has none."""
-        return self.test if len(self.test) else self.train
-
     def strings(self, numbers: np.ndarray) -> list[str]:
         entries = self.captions[numbers]
         spans = read_spans(self.folder / STRINGS, entries["byte"], entries["bytes"])

@@ -16,6 +16,7 @@ from t2i_dist.runtime import files, pictures
 
 SHEET, SKIPPED, MERGED = "contact-sheet.png", "skipped.jsonl", "merged.jsonl"
 SHEET_ROWS, SHEET_COLUMNS = 9, 4
+SHEET_GUTTER = 8  # grey, so that a caption is not read with the picture to its left
 
 
 @dataclass
@@ -125,7 +126,8 @@ def write_sheet(data: prepared.Prepared) -> None:
     captions = data.strings(data.lists[samples["first"] + picks])
     cells = [(text, [image]) for text, image in zip(captions, data.train.images(rows), strict=True)]
     columns = [pictures.grid(cells[n : n + SHEET_ROWS]) for n in range(0, len(cells), SHEET_ROWS)]
-    sheet = Image.new("RGB", (sum(c.width for c in columns), columns[0].height), "white")
-    for number, column in enumerate(columns):
-        sheet.paste(column, (sum(c.width for c in columns[:number]), 0))
+    lefts = np.cumsum([0, *(column.width + SHEET_GUTTER for column in columns)]).tolist()
+    sheet = Image.new("RGB", (lefts.pop() - SHEET_GUTTER, columns[0].height), "lightgrey")
+    for left, column in zip(lefts, columns, strict=True):
+        sheet.paste(column, (left, 0))
     files.write(data.folder / SHEET, pictures.png(sheet))
