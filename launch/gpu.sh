@@ -34,7 +34,8 @@ unpack() { # ONE_OF_THE_PARTS
 }
 
 tests() {
-    "$python" -m pytest -m gpu -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
+    "$python" -m pytest -m gpu -q -rfEs --continue-on-collection-errors \
+        --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
 }
 
 benchmarks() {
