@@ -61,7 +61,7 @@ def measure(folder: Path, source: list[object]) -> None:
         seconds = timed(f"train {recipe}, {STEPS} steps", "train", "--config", recipe, *settings)
         print(f"    {1000 * seconds / STEPS:.0f} ms a step")
         pipeline = t2i_dist.load(run)
-        prompt = pipeline.metadata.prompts[1]
+        prompt = pipeline.metadata.prompts[-1]
         pipeline.generate(prompt)  # the first call pays for start-up
         for count in (1, 2 * pipeline.batch_size):
             began = time.perf_counter()

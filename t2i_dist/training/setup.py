@@ -8,17 +8,14 @@ from pathlib import Path
 import torch
 
 from t2i_dist.config import Config, Data
-from t2i_dist.data import prepared
 from t2i_dist.data.batch import Batch
 from t2i_dist.data.latents import Latents
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Split
-from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
-from t2i_dist.runs import model_file
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
-from t2i_dist.training.inputs import Inputs
+from t2i_dist.training.inputs import Inputs, first_weights
 
 CALIBRATION_PIXELS = 1024 * 32**2
 
@@ -36,24 +33,6 @@ def fixed_batches(
         yield replace(batch, images=method.encode(batch.images)) if method.encode else batch
 
 
-def _start_from(run: str, method: Method, inputs: Inputs) -> None:
-    """Take over another model's networks, where this method trains one of the same name."""
-    trained = tuple(f"{phase.network}." for phase in method.phases)
-    own = method.state_dict()
-    source = model_file.read(Path(run))
-    source.metadata.spec.shape.text.require(inputs.spec.shape.text, f"start_from={run}", "the set")
-    taken = {k: v for k, v in source.weights.items() if k.startswith(trained)}
-    if not taken:
-        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
-    for name, tensor in taken.items():
-        if name not in own or own[name].shape != tensor.shape:
-            raise UserError(
-                f"start_from={run} does not fit this model, at {name}. "
-                "The two need the same model settings, image size and classes."
-            )
-    method.load_state_dict(taken, strict=False)
-
-
 def build_method(
     config: Config, inputs: Inputs, device: torch.device, fresh: bool = True
 ) -> Method:
@@ -67,7 +46,8 @@ def build_method(
             [batch] = fixed_batches(inputs.data.train, config.data, method, size, 1, device)
             method.calibrate(batch)
         if config.start_from:
-            _start_from(config.start_from, method, inputs)
+            weights = first_weights(config.start_from, method, inputs.spec.shape)
+            method.load_state_dict(weights, strict=False)
     return method
 
 
@@ -88,11 +68,6 @@ def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -
         data.train, settings, config.run.seed, config.train.batch_size, world.device, latents
     )
     with world.together():
-        resident = loader.fits if settings.stream == "auto" else not settings.stream
-        # A streamed set is too large to hash first, so records are checked as they are read.
-        unread = () if resident else (".tar", prepared.FEATURES)
-        names = [name for name in data.manifest["files"] if not name.endswith(unread)]
-        data.check(names[world.rank :: world.size])
-        if resident:
+        if loader.fits if settings.stream == "auto" else not settings.stream:
             loader.keep_in_memory()
     return loader

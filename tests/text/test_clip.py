@@ -9,8 +9,7 @@ from t2i_dist import UserError
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
 from t2i_dist.runtime import weights
-from t2i_dist.text.clip import TOKENS_A_BATCH, Clip
-from t2i_dist.text.features import TOKEN_BLOCK
+from t2i_dist.text.clip import TOKEN_BLOCK, TOKENS_A_BATCH, Clip
 from t2i_dist.text.prompts import Prompts
 from t2i_dist.text.tree import Tree
 
