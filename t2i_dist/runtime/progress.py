@@ -1,6 +1,7 @@
 """A bar on a terminal, and a plain line now and then in a log."""
 
 import sys
+import threading
 from typing import Any
 
 from tqdm import tqdm
@@ -27,6 +28,10 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     def update(self, n: float = 1) -> bool | None:
         watchdog.beat()
         return super().update(n)
+
+
+# tqdm's own lock is a semaphore: it starts a tracker process, which complains if a rank is killed.
+_Bar.set_lock(threading.RLock())
 
 
 def bar(
