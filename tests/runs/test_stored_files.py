@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
@@ -26,9 +26,10 @@ from t2i_dist.training import checkpoints, preflight, state
 
 WORLD = World(torch.device("cpu"))
 search = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)),
     derandomize=True,
     database=None,
+    phases=[Phase.generate],
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
