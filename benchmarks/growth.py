@@ -25,14 +25,14 @@ STEPS, BATCH = 200, 64
 
 def write_source(folder: Path, count: int) -> None:
     folder.mkdir(parents=True)
-    digits = [
-        (imagecodecs.png_encode(r.image), r.label)
-        for r in islice(open_source(MNIST).records(), 10_000)
-    ]
+    digits = list(islice(open_source(MNIST).records(), 10_000))
     with webdataset.ShardWriter(
         str(folder / "%04d.tar"), 10_000, verbose=0, encoder=False
     ) as writer:
-        for number, (png, label) in enumerate(islice(cycle(digits), count)):
+        for number, digit in enumerate(islice(cycle(digits), count)):
+            pixels, label = digit.image.copy(), digit.label
+            pixels[0, 0] = number // len(digits)  # or `prepare` would merge the copies
+            png = imagecodecs.png_encode(pixels)
             text = f"{label}" if number % 10 else f"{label} {number // 10:05d}"
             writer.write({"__key__": str(number), "png": png, "txt": text.encode()})
 

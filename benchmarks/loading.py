@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.timing import prepared_mnist, rates
 from t2i_dist import config
-from t2i_dist.data.loader import Loader
+from t2i_dist.data.loader import Batch, Loader
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.runtime import hardware
 
@@ -26,13 +26,13 @@ def stock(data: Prepared, batch: int, workers: int) -> Iterator[list]:
     return iter(DataLoader(pipeline, batch_size=None, num_workers=workers))
 
 
-def ours(data: Prepared, workers: int | None) -> Iterator[list]:
+def ours(data: Prepared, workers: int | None) -> Iterator[Batch]:
     loader = Loader(
         data.train, config.Data(workers=workers or 1), 0, BATCH, hardware.default_device()
     )
     if workers is None:
         loader.keep_in_memory()
-    return loader.steps(range(1, 10**9), [range(BATCH)])
+    return map(loader.assemble, loader.feeds(range(1, 10**9), range(BATCH)))
 
 
 if __name__ == "__main__":

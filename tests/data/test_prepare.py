@@ -14,7 +14,9 @@ from t2i_dist import config
 from t2i_dist.data import captioning, phrasings, sharding
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.evaluation.folder import Folder
 from t2i_dist.runtime import pictures
+from t2i_dist.runtime.world import World
 from t2i_dist.text.clip import Clip
 
 CPU = torch.device("cpu")
@@ -223,6 +225,8 @@ def test_white_icons_need_another_background_and_can_train_without_text(tmp_path
     assert image.shape == (16, 32, 3)
     assert image[8, [0, 14]].tolist() == [[0, 0, 128], [255, 255, 255]]
     assert data.strings(np.arange(len(data.captions))) == [""]
+    scored = Folder(tmp_path / "source", data, None, World(CPU)).pixels(np.arange(4))
+    assert image.tobytes() in [each.numpy().tobytes() for each in scored]
     assert not Loader(data.train, config.Data(), 0, 2, CPU).batch(1, range(2)).labels.ge(0).any()
 
 

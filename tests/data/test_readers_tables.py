@@ -54,6 +54,7 @@ def test_tables_as_people_save_them(folder, variant):
         ("pairs.csv", "Bild;Satz\na.png;x", "columns are: 'Bild', 'Satz'.\n.*--image-column"),
         ("metadata.csv", "image,blip\na.png,x", "'image', 'blip'.\n.*--caption-column"),
         ("metadata.csv", "image,text,caption\na.png,x,y", "several caption columns"),
+        ("items.csv", "id,Bild,text\na,b.png,x", "'id' and 'Bild'. Choose with --image-column"),
         ("metadata.csv", "image,text,text\na.png,x,y", "several caption columns"),
         ("metadata.csv", "image,text,label\na.png,x, y,z", "line 2, has 4 cells"),
         ("metadata.csv", 'image,text\na.png,x\nb.png,"cut', "line 3, is incomplete"),
@@ -152,14 +153,15 @@ def test_one_coco_file_finds_its_images(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        {"a.png": "x", "b.png": ["y"]},
+        {"gone.png": None, "a.png": "x", "b.png": ["y"]},
         {"a": {"caption": "x", "tags": "no"}, "b": {"tags": "y"}},
         [{"id": "a", "text": "x"}, {"id": "b", "text": "y"}],
     ],
 )
 @pytest.mark.parametrize("name", ["captions.json", "data.json"])
 def test_json_keyed_by_image(folder, name, content):
-    assert read(write(folder, {name: json.dumps(content)})) == {"a.png": ("x",), "b.png": ("y",)}
+    found = read(write(folder, {name: json.dumps(content)}))
+    assert (found["a.png"], found["b.png"]) == (("x",), ("y",))
 
 
 def test_foreign_paths_take_no_namesakes(tmp_path):
@@ -177,6 +179,7 @@ def test_other_tables_leave_class_folders_alone(tmp_path):
     others = {"sizes.csv": "id,width\n0,28\n", "id2label.json": '{"0": "x", "1": "y"}'}
     write(tmp_path, others | dict.fromkeys(["cat/0.png", "dog/1.png"], SAMPLES[0].png))
     assert open_source(tmp_path).classes == ("cat", "dog")
+    assert read(write(tmp_path, {"items.csv": "id,text\r0,x\r"})) == {"cat/0.png": ("x",)}
 
 
 def test_an_image_that_two_tables_put_in_both_splits_is_in_both(folder):

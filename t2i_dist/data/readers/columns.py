@@ -48,6 +48,7 @@ class Columns:
     captions: tuple[str, ...]
     label: str | None
     split: str | None
+    is_by_id: bool  # the image column is only a guess, such as `id`
 
     @classmethod
     def choose(
@@ -74,8 +75,9 @@ class Columns:
 
         (image,) = pick("image", options.image_column, IMAGE)
         split = next(iter(matching(found, "split", ())), None)
+        is_by_id = not options.image_column and not pictures and key(image).endswith("id")
         if not options.needs_text:
-            return cls(path, image, (), None, split)
+            return cls(path, image, (), None, split, is_by_id)
         captions = pick("caption", options.caption_column, CAPTION)
         labels = pick("label", options.label_column, LABEL)
         if options.label_column is None:
@@ -85,7 +87,7 @@ class Columns:
                 f"{path} has no caption column (text, caption, title) or label column. {listed}\n"
                 "Name one with --caption-column or --label-column, or give one text with --caption."
             )
-        return cls(path, image, tuple(captions), next(iter(labels), None), split)
+        return cls(path, image, tuple(captions), next(iter(labels), None), split, is_by_id)
 
     def captions_of(self, row: Row) -> list[str]:
         cells = ((column, row.get(column)) for column in self.captions)

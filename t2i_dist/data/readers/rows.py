@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from t2i_dist.data.readers.columns import Columns, Row
+from t2i_dist.data.readers.columns import Columns, Row, as_text
+from t2i_dist.data.readers.files import IMAGE_SUFFIXES
 from t2i_dist.data.readers.finder import Finder
 from t2i_dist.data.readers.labels import Labels
 from t2i_dist.data.readers.listing import Listing
@@ -49,6 +50,7 @@ def fitting(
     names: Iterable[str],
     open_table: Callable[[str], Table | None],
     options: Options,
+    error: type[NotFound] = NotFound,
 ) -> list[Table]:
     """The tables among `names`. Those with other columns matter only if no captions are found."""
     tables, mismatches = [], []
@@ -59,7 +61,7 @@ def fitting(
             mismatches.append(mismatch)
     if mismatches and options.needs_text and not any(tables) and not listing.caption_files:
         # Falling back on the folders' names would drop the table's captions in silence.
-        raise NotFound(mismatches[0])
+        raise error(mismatches[0])
     return list(filter(None, tables))
 
 
@@ -102,6 +104,16 @@ def gather(
     return Source(layout, labels.names, len(keys), listing, files, records)
 
 
+def _refuse_other_image_column(columns: Columns, row: Row) -> None:
+    """Row numbers under `id` could match numbered images, and pair them with the wrong text."""
+    for name, cell in row.items():
+        if name != columns.image and str(as_text(cell)).lower().endswith(IMAGE_SUFFIXES):
+            raise UserError(
+                f"{columns.path} has two columns that may name its images, {columns.image!r} and "
+                f"{name!r}. Choose with --image-column."
+            )
+
+
 def _samples(table: Table, finder: Finder) -> Iterator[tuple[str, _Sample]]:
     columns, own_split = table.columns, file_split(table.name)
     written, samples = [], []
@@ -110,6 +122,8 @@ def _samples(table: Table, finder: Finder) -> Iterator[tuple[str, _Sample]]:
         label = sys.intern(columns.text_of(row, columns.label))
         split = split_named(columns.text_of(row, columns.split)) or own_split
         sample = _Sample(columns.captions_of(row), label, split, None)
+        if columns.is_by_id and not written:
+            _refuse_other_image_column(columns, row)
         if path:
             written.append(path)
             samples.append(sample)
@@ -125,7 +139,9 @@ def _samples(table: Table, finder: Finder) -> Iterator[tuple[str, _Sample]]:
         sample.split, sample.fault = sample.split or folder_split(below), fault
         yield inside, sample
     if all(sample.fault for sample in samples):
-        raise NotFound(
+        # Many a table of something else has a column `id`.
+        is_stray = columns.is_by_id and finder.listing.caption_files
+        raise (Mismatch if is_stray else NotFound)(
             f"Cannot find the images that {columns.path} names, such as {written[0][:200]!r} "
             f"({samples[0].fault}).\nWrite their paths relative to that file, or name another "
             "column with --image-column. Nothing is downloaded."

@@ -40,8 +40,8 @@ def read(listing: Listing, options: Options) -> Source | None:
 
     tables = fitting(listing, _candidates(listing), open_table, options)
     if not tables and not listing.caption_files:
-        # A Mismatch among these leaves the other layouts their turn.
-        tables = list(map(open_table, _guesses(listing)))
+        # Unlike a table that names image files, these leave the other layouts their turn.
+        tables = fitting(listing, _guesses(listing), open_table, options, Mismatch)
     layout = "a table beside images"
     return gather(layout, listing, tables, options.classes, options) if tables else None
 
@@ -82,12 +82,12 @@ def _guesses(listing: Listing) -> Iterator[str]:
     stems = {stem(base_name(name)) for name in listing.images} if names else set()
     for name in names if stems else ():
         start = _start(listing, name).lstrip("\ufeff \r\n")
-        if name.lower().endswith(".json") and re.match(r'\{\s*"[^"]*"\s*:\s*[{["]', start):
+        if name.lower().endswith(".json") and re.match(r'\{\s*"[^"]*"\s*:\s*[{["n]', start):
             # A bare number is more often a class's key than an image's.
-            words = re.findall(r'"([^"]*)"\s*:', start[:2000])[:1]
+            words = re.findall(r'"([^"]*)"\s*:', start)[:100]
             words = [word for word in words if not word.isdigit() or NAMED.search(name)]
         else:
-            words = [word.strip() for word in re.split(r'[\n\t,;|"]', start)]
+            words = [word.strip() for word in re.split(r'[\r\n\t,;|"]', start)]
             words = words if matching(words[:200], None, IMAGE) else []
         bases = (re.split(r"[/\\]", word)[-1] for word in words)
         if any((stem(b) if b.lower().endswith(IMAGE_SUFFIXES) else b) in stems for b in bases):
