@@ -103,8 +103,8 @@ def main(arguments: list[str] | None = None) -> None:
     atexit.register(_skip_last_collection)  # before the libraries' handlers, so it runs after them
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    for message in (".*torch.distributed.* is deprecated", r"barrier\(\): using the device"):
-        warnings.filterwarnings("ignore", message)  # about DeepSpeed's calls, and harmless
+    for pattern in (".*torch.distributed.* is deprecated", r"barrier\(\): using the device"):
+        warnings.filterwarnings("ignore", pattern)  # about DeepSpeed's calls, and harmless
     try:
         commands.main(arguments, "t2i-dist", standalone_mode=False, obj=main)  # for `submit`
     except click.exceptions.NoArgsIsHelpError as error:
