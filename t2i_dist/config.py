@@ -53,6 +53,7 @@ class Data(Section):
 
 class Train(Section):
     steps: Count
+    minutes: Annotated[float, Field(gt=0, le=10**6)] | None = None  # settles `steps`
     batch_size: Annotated[int, Field(ge=1, le=2**20)]
     micro_batch: Auto | Count = "auto"
 
@@ -105,6 +106,7 @@ class Sampling(Section):
 class Config(Section):
     recipe: Name
     origin: Name | None = None  # the shipped recipe that `recipe` is, or builds on
+    preset: Literal["auto", "digits", "pictures"] = "auto"  # see runs/presets.py
     method: Name
     teacher: Name | None = None
     start_from: Name | None = None

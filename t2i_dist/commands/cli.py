@@ -71,7 +71,7 @@ def fetch(inception_2015: bool) -> None:
     """Download every pretrained weight, for nodes that are offline."""
     from t2i_dist.runtime import weights
 
-    for each in (weights.CLIP, weights.INCEPTION):
+    for each in (weights.CLIP, weights.INCEPTION, weights.RESNET):
         print(f"{each.repository}: {each.path()}")
     if inception_2015:
         from t2i_dist.evaluation import networks

@@ -220,7 +220,8 @@ def evaluate(
             raise SharedError("The metric match needs images with the captions of test images.")
     reference = measured[test] if test else made
 
-    network_of = {"inception": inception, "classifier": f"classifier {classifier.NAME}"}
+    judge = classifier.design(data.shape.channels).name if data else ""
+    network_of = {"inception": inception, "classifier": f"classifier {judge}"}
     network_of |= {"clip": networks.CLIP_NAME, "novelty": "pixels", "match": "pixels"}
     scores = {}
     for metric in filter(counts.get, chosen):

@@ -106,7 +106,7 @@ def match_probe(data: Prepared, world: World) -> Probe:
 
 def trained_classifier(data: Prepared, world: World) -> classifier.Classifier:
     """Rank 0 trains it, once for a set."""
-    path = _cache_path(classifier.NAME, data.fingerprint)
+    path = _cache_path(classifier.design(data.shape.channels).name, data.fingerprint)
 
     def obtain() -> dict[str, Tensor]:
         if stored := _recall(path):
@@ -135,7 +135,7 @@ def classifier_probe(data: Prepared, world: World) -> Probe:
         features, logits = model(pixels)
         return torch.cat([features, logits.argmax(1, keepdim=True)], 1)
 
-    return Probe(f"{classifier.NAME} {float(model.head.weight.cpu().double().sum())}", run)
+    return Probe(f"{model.design.name} {float(model.head.weight.cpu().double().sum())}", run)
 
 
 def _pass(

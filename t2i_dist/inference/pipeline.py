@@ -45,7 +45,7 @@ def _number(seed: object) -> int:
 
 def image_seeds(prompts: Sequence[str], seed: Seed) -> list[int]:
     """With one seed for all, an image's index counts the earlier images of the same prompt."""
-    if isinstance(seed, list | tuple | range) or getattr(seed, "ndim", 0):
+    if isinstance(seed, list | tuple | range) or getattr(seed, "ndim", False):
         listed = list(cast(Sequence[OneSeed], seed))
         if len(listed) != len(prompts):
             raise UserError(f"There are {len(listed)} seeds for {len(prompts)} prompts.")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from t2i_dist.config import Sampling, Section, validate
 from t2i_dist.data.batch import Batch
 from t2i_dist.data.shape import Shape
+from t2i_dist.models.perception import Perceive
 from t2i_dist.models.text_reader import Standardise
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
@@ -39,6 +40,14 @@ class Method(nn.Module):
 
     phases: list[Phase]
     encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
+
+    @classmethod
+    def uses_resnet(cls, values: Mapping[str, Any]) -> bool:
+        """Whether its losses need the frozen ResNet, with these `model.*` settings."""
+        return False
+
+    def take_resnet(self, perceive: Perceive) -> None:
+        """Called before training, if so. It is a function, so that it is never stored."""
 
     @classmethod
     def parse_settings(cls, values: Mapping[str, Any]) -> Section:

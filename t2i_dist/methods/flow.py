@@ -11,18 +11,22 @@ from typing import Annotated, Any, cast
 from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling, Section, suggest, validate
+from t2i_dist.config import Sampling, Section, Weight, suggest, validate
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods import samplers
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.methods.samplers import Denoiser
+from t2i_dist.models import perception
 from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.backbones import BACKBONES
+from t2i_dist.models.perception import Perceive
 from t2i_dist.models.text_reader import Conditioned, Conditioning, TextReader
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
+LAST_PERCEIVED_TIME = 0.75  # at higher noise the right prediction is a blur
+PERCEIVED_SIDES = 32, 64  # the ResNet sees each side brought into this range
 SMALLEST_DIVISOR = 0.05  # bounds the weight of nearly clean images in the loss
 
 
@@ -33,6 +37,9 @@ class FlowSettings(BackboneSettings):
     # Training times are sigmoid(time_mean + time_std · normal); a higher mean is more noise.
     time_mean: float = 0.6
     time_std: Annotated[float, Field(gt=0)] = 0.9
+    # Of a loss on a frozen ResNet's features of the predicted image. It favours detail that the eye
+    # sees over detail that only counts in pixels.
+    perceptual_weight: Weight = 0.0
 
 
 @cache
@@ -51,9 +58,12 @@ def add_noise(images: Tensor, time: Tensor, noise: Noise) -> Tensor:
 def denoising_loss(
     network: nn.Module, images: Tensor, time: Tensor, conditioning: Conditioning, noise: Noise
 ) -> Tensor:
-    """The mean squared error of the velocity."""
-    error = network(add_noise(images, time, noise), time, conditioning) - images
-    return (error / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
+    return velocity_error(network(add_noise(images, time, noise), time, conditioning), images, time)
+
+
+def velocity_error(predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
+    """The mean squared error of the velocity that a predicted clean image implies."""
+    return ((predicted - images) / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
 
 
 class Flow(Method):
@@ -70,6 +80,9 @@ class Flow(Method):
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
+        least, most = PERCEIVED_SIDES
+        height, width = (min(most, max(least, side)) for side in shape.sides)
+        self.perceived_sides = height, width
         reader = TextReader(settings.text_width, shape, gain=0.1)
         self.denoiser = Conditioned(reader, BACKBONES[settings.backbone](settings, shape))
         self.phases = [Phase("denoiser", self.loss)]
@@ -77,6 +90,13 @@ class Flow(Method):
     @property
     def backbone(self) -> Backbone:
         return cast(Backbone, self.denoiser.network)
+
+    @classmethod
+    def uses_resnet(cls, values: Mapping[str, Any]) -> bool:
+        return bool(values["perceptual_weight"])
+
+    def take_resnet(self, perceive: Perceive) -> None:
+        self.perceive = perceive
 
     def condition(self, text: Text) -> Conditioning:
         return self.denoiser.reader(text)
@@ -90,8 +110,13 @@ class Flow(Method):
 
     def loss(self, batch: Batch) -> Losses:
         conditioning, time = self.condition(batch.text), self.times(batch.noise)
-        flow = denoising_loss(self.denoiser, batch.images, time, conditioning, batch.noise)
-        return {"flow": flow, **conditioning.label_loss(batch.labels)}
+        clean = self.denoiser(add_noise(batch.images, time, batch.noise), time, conditioning)
+        losses = {"flow": velocity_error(clean, batch.images, time)}
+        if weight := self.settings.perceptual_weight:
+            maps = (self.perceive(x, self.perceived_sides) for x in (clean, batch.images))
+            distances = perception.distance(*maps) * (time < LAST_PERCEIVED_TIME)
+            losses["perceptual"] = weight * distances.mean()
+        return losses | conditioning.label_loss(batch.labels)
 
     def held_out_loss(self, batch: Batch) -> Tensor:
         return self.loss(batch)["flow"]

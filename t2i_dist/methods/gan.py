@@ -1,24 +1,28 @@
 """A conditional DCGAN, with the non-saturating loss: the paper's, or one that keeps its modes."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling, Section, Weight, Width
+from t2i_dist.config import Sampling, Weight, Width
 from t2i_dist.data.batch import Batch
+from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
+from t2i_dist.methods.projected import AdversarySettings, ProjectedAdversary, ProjectedSettings
 from t2i_dist.models.dcgan import Discriminator, Generator, Logits
 from t2i_dist.models.layers import Conv, Linear
+from t2i_dist.models.perception import Perceive
+from t2i_dist.models.projected import ModulatedGenerator
 from t2i_dist.models.text_reader import Conditioned, PooledReader, TextReader
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
 
-class DiscriminatorSettings(Section):
-    discriminator_width: Width = 16
+class DiscriminatorSettings(AdversarySettings):
     discriminator_hidden: Annotated[int, Field(ge=0, le=8192)] = 192  # a dense layer; 0 for none
     discriminator_norm: bool = False
     discriminator_rate: Annotated[float, Field(gt=0)] = 0.35  # times the optimizer's rates
@@ -26,12 +30,11 @@ class DiscriminatorSettings(Section):
     head: Literal["join", "project"] = "project"
     group: Annotated[int, Field(ge=1, le=64)] = 5  # images whose variety is judged together
     instance_noise: Weight = 0.45  # the deviation of noise on all that the discriminator sees
-    # Cross-entropy for finding a real image's own caption among the batch's, by the projection.
-    matching_weight: Weight = 0.1
     feature_weight: Weight = 0.0  # L2 between the batch-mean features of fake and real images
 
 
-class GanSettings(DiscriminatorSettings):
+class GanSettings(DiscriminatorSettings, ProjectedSettings):
+    projected: bool = False  # the discriminator of projected.py, and the generator that suits it
     width: Width = 24
     noise_width: Width = 48
     text: Literal["tokens", "pooled"] = "tokens"
@@ -97,17 +100,17 @@ class Gan(Method):
     def __init__(self, settings: GanSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, width, pooled = settings, settings.text_width, settings.text == "pooled"
-        self.generator = Conditioned(
-            PooledReader(width, shape.text) if pooled else TextReader(width, shape),
-            Generator(
-                settings.noise_width + width,
-                shape.sides,
-                shape.channels,
-                settings.width,
-                settings.lean,
-            ),
-        )
-        self.discriminator = Adversary(settings, width, shape, reads=pooled)
+        reader = PooledReader(width, shape.text) if pooled else TextReader(width, shape)
+        sizes = settings.noise_width + width, shape.sides, shape.channels, settings.width
+        self.discriminator: Adversary | ProjectedAdversary
+        if settings.projected:
+            if pooled:
+                raise UserError("model.projected=true needs model.text=tokens.")
+            self.generator = Conditioned(reader, ModulatedGenerator(*sizes))
+            self.discriminator = ProjectedAdversary(settings, width, shape)
+        else:
+            self.generator = Conditioned(reader, Generator(*sizes, settings.lean))
+            self.discriminator = Adversary(settings, width, shape, reads=pooled)
         for layer in self.modules():
             if settings.initial_std and isinstance(layer, Conv | Linear):
                 nn.init.normal_(layer.weight, std=settings.initial_std)
@@ -116,6 +119,18 @@ class Gan(Method):
             Phase("generator", self.generator_loss),
             Phase("discriminator", self.discriminator_loss, rate=settings.discriminator_rate),
         ]
+
+    @classmethod
+    def uses_resnet(cls, values: Mapping[str, Any]) -> bool:
+        return values["projected"]
+
+    def take_resnet(self, perceive: Perceive) -> None:
+        self.discriminator.perceive = perceive  # type: ignore[assignment]
+
+    def calibrate(self, batch: Batch) -> None:
+        super().calibrate(batch)
+        if isinstance(self.discriminator, ProjectedAdversary):
+            self.discriminator.calibrate(batch.images)
 
     def generate(self, summary: Tensor, noise: Noise) -> Tensor:
         code = [noise.normal(self.settings.noise_width), summary * self.settings.text_scale]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from t2i_dist.config import Sampling
 from t2i_dist.data.batch import Batch
+from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.methods.base import Losses, Shape
 from t2i_dist.methods.flow import Flow, FlowSettings
@@ -24,6 +25,8 @@ class Latent(Flow):
     bound = torch.inf
 
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: Autoencoding) -> None:
+        if settings.perceptual_weight:
+            raise UserError("model.perceptual_weight is for pixels, and not for latents.")
         super().__init__(settings, teacher.codec.latent_shape(shape), None)
         self.teacher, self.sides = teacher, shape.sides
         self.encode = self.codec.encode

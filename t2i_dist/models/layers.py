@@ -80,6 +80,22 @@ class FourierFeatures(nn.Module):
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """From [B, heads, N or L, width] to [B, N, heads * width]. The `mask` is [B, L].
+
+    On a CPU, the fused kernel's backward pass in bf16 is several times slower than plain products.
+    """
+    allowed = None if mask is None else mask[:, None, None]
+    if query.is_cpu and value.requires_grad and torch.is_autocast_enabled("cpu"):
+        scores = query @ (key * key.shape[-1] ** -0.5).mT
+        if allowed is not None:
+            scores += torch.where(allowed, 0, -torch.inf).to(scores.dtype)
+        attended = scores.softmax(-1) @ value
+    else:
+        attended = F.scaled_dot_product_attention(query, key, value, allowed)
+    return attended.transpose(1, 2).flatten(2)
+
+
 class Attention(nn.Module):
     """Queries [B, N, width] attend to a context [B, L, context] wherever its mask [B, L] is set."""
 
@@ -108,8 +124,7 @@ class Attention(nn.Module):
 
     def _attend(self, parts: list[Tensor], mask: Tensor | None) -> Tensor:
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        allowed = None if mask is None else mask[:, None, None]
-        return F.scaled_dot_product_attention(query, key, value, allowed).transpose(1, 2).flatten(2)
+        return attend(query, key, value, mask)
 
 
 def shrunk(sides: Sides, factor: int) -> Sides:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from t2i_dist.config import Config, flatten, suggest, validate
+from t2i_dist.data.prepared import MANIFEST, Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
+from t2i_dist.runs import model_file, presets
 from t2i_dist.runs.checkpoint import stored_config
 
 RECIPES = Path(__file__).parents[1] / "configs"
@@ -98,9 +100,25 @@ def _same_recipe(stored: dict[str, Any], config: Config) -> bool:
     return (stored[name], stored["method"]) == (getattr(config, name), config.method)
 
 
+def _stated(given: dict[str, Any]) -> dict[str, Any]:
+    """`preset=auto` states nothing: the choice that it leads to is what a run stores."""
+    return {key: value for key, value in given.items() if (key, value) != ("preset", "auto")}
+
+
+def _inherited(config: Config) -> dict[str, Any]:
+    """A run that starts from a model of its own method has that model's networks."""
+    with suppress(UserError):  # the preflight reports it
+        spec = model_file.read(Path(config.start_from)).metadata.spec if config.start_from else None
+        if spec and spec.method == config.method:
+            own = METHODS[spec.method].parse_settings(spec.model)
+            return flatten(own.model_dump(mode="json"), "model.")
+    return {}
+
+
 def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
     """The shipped recipe, under the user's files, under the overrides.
 
+    The two default recipes also take a preset that suits the data.
     If run.dir holds a run of that recipe, its stored settings take the shipped ones' place, so a
     release with other defaults still resumes it.
     """
@@ -111,13 +129,19 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
         if not equals:
             raise UserError(f"Write settings as key=value, not {override!r}; a recipe is --config.")
         given[key] = value  # as text: the schema knows which type it should be
+    # A config that we wrote has its `origin`, and holds the steps that the minutes came to.
+    if {"train.steps", "train.minutes"} <= given.keys() and "origin" not in given:
+        raise UserError("Give train.minutes or train.steps, and not both.")
     recipe = given.get("recipe", path.stem)
     names = {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
     values = _nest(names, shipped, given)
     config = validate(Config, values)
     if (stored := stored_config(Path(config.run.dir))) and _same_recipe(stored, config):
         with suppress(UserError):  # then the plain settings' own fault, or change, is reported
-            return parse(_nest(flatten(stored), names, given))
+            return parse(_nest(flatten(stored), names, _stated(given)))
+    if origin in presets.FOR_PICTURES and Path(config.data.dir, MANIFEST).is_file():
+        chosen = presets.choose(config, Prepared(Path(config.data.dir)), given)
+        values = _nest(names, shipped, chosen, _inherited(config), _stated(given))
     return parse(values)
 
 

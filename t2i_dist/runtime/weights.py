@@ -32,3 +32,4 @@ def missing(name: str, command: str) -> UserError:
 
 CLIP = Weights("timm/vit_base_patch32_clip_224.openai", "open_clip_model.safetensors")
 INCEPTION = Weights("timm/inception_v3.tv_in1k", "model.safetensors")
+RESNET = Weights("timm/resnet18.a1_in1k", "model.safetensors")  # helps to train; never scores

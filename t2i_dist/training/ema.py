@@ -27,4 +27,7 @@ class Ema:
     def update(self, weight: Tensor) -> None:
         for name, statistic in self.statistics.items():  # a skipped step's forward pass moved them
             torch.where(statistic.isfinite(), statistic, self.tensors[name], out=statistic)
-        self.flat.lerp_(torch.cat(self.sources), weight)
+        if weight.is_cpu and self.tensors:  # where a fresh block of memory costs page faults
+            torch._foreach_lerp_(list(self.tensors.values()), self.sources[1:], float(weight))
+        else:  # that call takes no weight on the device
+            self.flat.lerp_(torch.cat(self.sources), weight)

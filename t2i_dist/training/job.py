@@ -11,7 +11,16 @@ from t2i_dist.runs import layout, model_file, training_set
 from t2i_dist.runs.checkpoint import Checkpoint, length_of
 from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
-from t2i_dist.training import checkpoints, export, memorising, plan, preflight, run_folder, saving
+from t2i_dist.training import (
+    checkpoints,
+    export,
+    memorising,
+    plan,
+    preflight,
+    run_folder,
+    saving,
+    timing,
+)
 from t2i_dist.training.health import Diverged
 from t2i_dist.training.inputs import Inputs, ensure_default_data, with_teachers_data
 from t2i_dist.training.loop import Stops, run_steps
@@ -63,6 +72,13 @@ def _announce(trainer: Trainer, start: Start) -> None:
     world.say(
         f"Training {config.recipe} in {folder}: {trainer.plan.describe(world)}, data {source}."
     )
+    if config.preset != "auto" and not start.step:
+        images = f"{len(data.train):,} images of {data.shape}"
+        epochs = steps * config.train.batch_size / len(data.train)
+        world.say(
+            f"For {images}, the preset is {config.preset}: {steps:,} steps of "
+            f"{config.train.batch_size:,} ({epochs:,.1f} epochs). {layout.CONFIG} has all settings."
+        )
     if advice := plan.advice(config, world, data.shape.pixels):
         world.say(advice)
     if not len(data.test):
@@ -105,6 +121,9 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
     if start.step == steps or (start.model and start.model.step == steps):
         _finish_without_steps(config, inputs, saved, start, world)
         return ()
+    if config.train.minutes and not saved:
+        with watchdog.slow():
+            config = timing.fit_to_minutes(config, inputs, world)
     trainer = build(config, inputs, saved, world)
     del saved  # which holds its shards open
     world.first(lambda: checkpoints.tidy(folder, start.damaged))

@@ -9,6 +9,7 @@ from t2i_dist.methods import METHODS
 from t2i_dist.runs import layout
 from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runs.model_file import ModelSpec
+from t2i_dist.runtime import weights
 from t2i_dist.runtime.world import World
 from t2i_dist.training import start
 from t2i_dist.training.inputs import (
@@ -34,6 +35,8 @@ def check(config: Config, ranks: int) -> Inputs:
     """All that can be checked without the run's folder or its hardware."""
     check_ranks(config, ranks)
     inputs = open_inputs(config)
+    if METHODS[config.method].uses_resnet(config.model):
+        weights.RESNET.path()  # here, as compute nodes are often offline
     if config.evaluate.every:
         asked = config.evaluate.metrics or evaluator.quick_metrics(inputs.data)
         if not METHODS[config.method].generates:

@@ -21,17 +21,8 @@ HEADER = "# Written by t2i-dist train.\n"
 # teacher are compared by their contents.
 FREE = (
     *("engine.", "checkpoint.", "log.", "evaluate.", "sample."),
-    *(
-        "recipe",
-        "origin",
-        "teacher",
-        "start_from",
-        "run.dir",
-        "data.dir",
-        "data.stream",
-        "data.workers",
-    ),
-    *("train.steps", "train.micro_batch"),
+    *("recipe", "origin", "preset", "teacher", "start_from", "run.dir"),
+    *("data.dir", "data.stream", "data.workers", "train.steps", "train.micro_batch"),
 )
 
 

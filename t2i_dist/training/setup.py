@@ -13,6 +13,7 @@ from t2i_dist.data.latents import Latents
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Split
 from t2i_dist.methods.base import Method
+from t2i_dist.models import perception
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
 from t2i_dist.training.inputs import Inputs, first_weights
@@ -38,6 +39,8 @@ def build_method(
 ) -> Method:
     """Unless it is `fresh`, other weights are about to be loaded over it."""
     method = inputs.spec.build(config.run.seed).to(device)
+    if method.uses_resnet(config.model):
+        method.take_resnet(perception.load(device).forward)
     if inputs.teacher:
         method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
     if fresh:

@@ -116,7 +116,8 @@ def _refuse_other_image_column(columns: Columns, row: Row) -> None:
 
 def _samples(table: Table, finder: Finder) -> Iterator[tuple[str, _Sample]]:
     columns, own_split = table.columns, file_split(table.name)
-    written, samples = [], []
+    written: list[str] = []
+    samples = []
     for number, row in table.rows:
         path = writable(columns.text_of(row, columns.image)).replace("\\", "/")
         label = sys.intern(columns.text_of(row, columns.label))

@@ -1,0 +1,116 @@
+"""A discriminator on frozen features, after Projected GAN (Sauer et al., 2021), with hinge losses.
+
+ImageNet's features already tell textures and parts apart, so the generator gets a useful gradient
+from the first steps, where a discriminator from scratch needs many epochs.
+"""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from t2i_dist.config import Section, Weight, Width
+from t2i_dist.data.batch import Batch
+from t2i_dist.methods.base import Losses, Shape
+from t2i_dist.models import perception
+from t2i_dist.models.layers import shrunk
+from t2i_dist.models.perception import Perceive
+from t2i_dist.models.projected import Head
+from t2i_dist.models.text_reader import PooledReader
+
+SIDES = 64, 64  # at which the ResNet sees the images
+NEIGHBOURS = 2
+CALIBRATION_IMAGES = 128
+
+
+class AdversarySettings(Section):
+    """What both kinds of discriminator take."""
+
+    discriminator_width: Width = 16
+    # Cross-entropy for finding a real image's own caption among the batch's, by the projection.
+    matching_weight: Weight = 0.1
+
+
+class ProjectedSettings(AdversarySettings):
+    # The generator's images must lie as far from each other as real ones, or its modes collapse.
+    spacing_weight: Weight = 10.0
+    caption_weight: Weight = 0.1  # the generator's side of `matching_weight`
+
+
+def _spacing(maps: Tensor) -> Tensor:
+    """The mean distance from an image to its nearest others in the batch, as a root mean square."""
+    with torch.autocast(maps.device.type, enabled=False):
+        rows = F.adaptive_avg_pool2d(maps, 4).float().flatten(1)
+        rows = rows - rows.mean(0)
+        gram = rows @ rows.T / rows.shape[1]
+        lengths = (rows * rows).mean(1)
+        squares = (lengths + lengths[:, None] - 2 * gram).clamp(min=1e-6)
+        nearest = squares.topk(min(1 + NEIGHBOURS, len(rows)), largest=False).values  # and itself
+        return nearest.sqrt().sum(1).mean() / NEIGHBOURS
+
+
+class ProjectedAdversary(nn.Module):
+    """Four heads, on the pixels and three ResNet stages, with both sides' losses."""
+
+    perceive: Perceive  # set before training
+
+    def __init__(self, settings: ProjectedSettings, text_width: int, shape: Shape) -> None:
+        super().__init__()
+        self.settings = settings
+        self.reader = PooledReader(text_width, shape.text) if shape.captioned else None
+        sides = [shape.sides, *(shrunk(SIDES, 2**stage) for stage in (2, 3, 4))]
+        heads = (
+            Head(channels, own, settings.discriminator_width, text_width)
+            for channels, own in zip((shape.channels, *perception.WIDTHS), sides, strict=True)
+        )
+        self.heads = cast(list[Head], nn.ModuleList(heads))
+
+    def calibrate(self, images: Tensor) -> None:
+        images = images[:CALIBRATION_IMAGES]
+        for head, maps in zip(self.heads, [images, *self.perceive(images, SIDES)], strict=True):
+            head.calibrate(maps)
+
+    def _features(self, images: Tensor) -> list[Tensor]:
+        spaces = zip(self.heads, [images, *self.perceive(images, SIDES)], strict=True)
+        return [head.standardise(maps) for head, maps in spaces]
+
+    def forward(
+        self, features: list[Tensor], summary: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """All heads' patch logits [B, N], and how well each image fits each caption [B, B]."""
+        if self.reader is not None:
+            summary = summary + self.reader(batch.text).summary
+        condition = F.normalize(summary.float())
+        logits, matches = [], []
+        for head, maps in zip(self.heads, features, strict=True):
+            patches, embedding = head(maps)
+            logits.append(patches + (embedding * condition).sum(1, keepdim=True))
+            matches.append(embedding)
+        return torch.cat(logits, 1), (torch.stack(matches).sum(0) @ condition.T).float()
+
+    def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
+        real, fake = self._features(batch.images), self._features(fakes)
+        batch.kept.update(real=real, fake=[maps.detach() for maps in fake])
+        logits, matches = self(fake, summary, batch)
+        gaps = [
+            (_spacing(a) / _spacing(b).clamp(min=0.01) - 1).square()
+            for a, b in zip(fake, real, strict=True)
+        ]
+        return {
+            "generator": -logits.mean(),
+            "spacing": self.settings.spacing_weight * torch.stack(gaps).mean(),
+            "caption": self.settings.caption_weight * _matching(matches),
+        }
+
+    def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
+        real, matches = self(batch.kept["real"], summary, batch)
+        fake, _ = self(batch.kept["fake"], summary, batch)
+        return {
+            "discriminator": (F.relu(1 - real) + F.relu(1 + fake)).mean(),
+            "matching": self.settings.matching_weight * _matching(matches),
+        }
+
+
+def _matching(matches: Tensor) -> Tensor:
+    return F.cross_entropy(matches, torch.arange(len(matches), device=matches.device))
