@@ -16,7 +16,7 @@ from diffusers.training_utils import EMAModel
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from t2i_dist.data.loader import to_pixels, to_signed
+from t2i_dist.data.batch import to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.data.showcase import showcase
 from t2i_dist.runtime import hardware

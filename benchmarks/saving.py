@@ -12,11 +12,13 @@ if __name__ == "__main__":
         for recipe in ("diffusion", "dcgan", "paper-diffusion"):
             steps, saves = [], []
             with fresh_trainer(recipe, ranks, "engine.compile=false") as trainer:
+                saver = saving.Saver(trainer, None, 0)
                 for step in range(1, 8):
                     began = time.perf_counter()
                     take_step(trainer, step)
                     steps.append(time.perf_counter() - began)
-                    saving.save(trainer, step, 0)
+                    saver.save(step, 0, None)
+                    saver.wait()  # which training does not
                     saves.append(time.perf_counter() - began - steps[-1])
             intervals = trainer.config.checkpoint
             between = min(intervals.every * median(steps), 60 * intervals.minutes)

@@ -58,7 +58,7 @@ class TorchNoise(Noise):
 
 def our_step(recipe: str, stack: ExitStack) -> Step:
     ours = stack.enter_context(fresh_trainer(recipe, stack.enter_context(world.join())))
-    monitor = stack.enter_context(closing(Monitor(ours.config, ours.world, 0, 0)))
+    monitor = stack.enter_context(closing(Monitor(ours.config, ours.world, 0, 0, None)))
     monitor.bar.disable = True
 
     def step(number: int) -> None:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From a fresh clone to lint, types and tests. Arguments go to pytest, such as `-m exhaustive`.
 set -euo pipefail
-EXTRAS="[test]"
+EXTRAS="[test,pretrained]"
 # shellcheck source=launch/environment.sh
 source "$(dirname "$0")/environment.sh"
 

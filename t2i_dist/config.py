@@ -27,6 +27,7 @@ Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Whole = Annotated[int, Field(ge=0, le=10**9)]
 Width = Annotated[int, Field(ge=4, le=8192, multiple_of=4)]
+Side = Annotated[int, Field(ge=8, le=4096)]
 Depth = Annotated[int, Field(ge=0, le=64)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
@@ -74,6 +75,7 @@ class Engine(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: Auto | bool = "auto"
     graph: Auto | bool = "auto"
+    recompute: Auto | bool = "auto"  # activation checkpointing
     timeout: Annotated[float, Field(gt=0)] = 1800.0  # seconds without progress on a rank
 
 
@@ -100,6 +102,8 @@ class Sampling(Section):
     guidance: Annotated[float, Field(ge=0, le=100)] = 1.0
     guided_times: Annotated[tuple[Share, Share], Listed] = (0.0, 1.0)
     temperature: Annotated[float, Field(gt=0, le=2)] = 1.0
+    solver: Literal["adams", "euler"] = "adams"
+    size: Annotated[tuple[Side, Side], Listed] | None = None  # width and height; None is the set's
     discriminator_guidance: Annotated[float, Field(ge=0, le=100)] = 0.0
 
 

@@ -1,10 +1,12 @@
 import gzip
+import io
 import os
 import shutil
 import signal
 import struct
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 import torch
 from huggingface_hub.constants import HF_HOME, HF_HUB_OFFLINE
 from huggingface_hub.errors import LocalEntryNotFoundError
+from PIL import Image
 
 import jobs
 from t2i_dist.data.prepare import MNIST
@@ -181,3 +184,38 @@ def overrides(once, tiny_data):
 def trained(overrides):
     """`trained(recipe)` is a finished tiny run, which tests must not change."""
     return overrides.trained
+
+
+@pytest.fixture(scope="session")
+def photo_tars(once):
+    """Four tars as img2dataset writes them, of JPEGs in three shapes. Two cannot be decoded."""
+
+    def build(folder):
+        folder.mkdir()
+        for shard in range(4):
+            with tarfile.open(folder / f"{shard:05d}.tar", "w") as tar:
+                for number in range(30 * shard, 30 * shard + 30):
+                    name, colour = [("red", (200, 30, 30)), ("blue", (30, 30, 200))][number % 2]
+                    size = [(240, 135), (150, 150), (150, 200)][number % 3]
+                    image = Image.new("RGB", size, colour)
+                    image.paste("white", (number, 20, number + 20, 50))
+                    image.save(jpeg := io.BytesIO(), "JPEG")
+                    content = jpeg.getvalue()[: -200 if number in (7, 70) else None]
+                    text = f"a {name} card" + " with a mark" * (number % 5 == 0)
+                    for suffix, member in [("jpg", content), ("txt", text.encode())]:
+                        header = tarfile.TarInfo(f"{number:09d}.{suffix}")
+                        header.size = len(member)
+                        tar.addfile(header, io.BytesIO(member))
+
+    return once("photo-tars", build)
+
+
+@pytest.fixture(scope="session")
+def bucket_data(once, photo_tars, private_cache):
+    """Those tars, in place and in buckets."""
+
+    def build(folder):
+        options = ["--size", 32, "--fit", "buckets", "--in-place", "--test-share", 0.2]
+        assert jobs.command("prepare", photo_tars, "--out", folder, *options) == 0
+
+    return once("bucket-data", build)

@@ -10,6 +10,7 @@ import sys
 
 from t2i_dist.commands import cli
 from t2i_dist.runtime import files
+from t2i_dist.training.saving import Saver
 from t2i_dist.training.trainer import Trainer
 
 if __name__ == "__main__":
@@ -17,7 +18,7 @@ if __name__ == "__main__":
     fault = {"at": "step", **dict(pair.split("=") for pair in pairs)}
     armed = os.environ.get("RANK", "0") == fault["rank"]
     armed &= os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    step, seal = Trainer.step, files.seal
+    step, seal, save = Trainer.step, files.seal, Saver.save
 
     def strike(moment, now):
         if armed and now and fault["at"] == moment:
@@ -31,5 +32,11 @@ if __name__ == "__main__":
         strike("commit", path.parent.name.startswith(f".step-{int(fault['step']):08d}"))
         return seal(path)
 
-    Trainer.step, files.seal = faulty_step, faulty_seal
+    def timely_save(saver, *arguments):
+        """A fault in a step comes after the saves that were begun before it."""
+        save(saver, *arguments)
+        if fault["at"] == "step":
+            saver.wait()
+
+    Trainer.step, files.seal, Saver.save = faulty_step, faulty_seal, timely_save
     cli.main(["train", *sys.argv[1:]])

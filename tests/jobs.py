@@ -21,6 +21,7 @@ TINY_UNET = [
     "model.text_width=8",
     "model.embedding_width=8",
 ]
+TINY_TRANSFORMER = ["model.width=16", "model.head_width=8", "model.depth=2", "model.text_width=8"]
 TINY_JUDGE = ["model.discriminator_width=8", "model.discriminator_hidden=8"]
 TINY_GAN = [*TINY_JUDGE, "model.width=8", "model.text_width=8"]
 TINY = {
@@ -32,6 +33,7 @@ TINY = {
     "autoencoder": ["model.width=8"],
     "latent-diffusion": [*TINY_UNET, "sample.steps=2"],
     "distill": TINY_JUDGE,
+    "transformer": [*TINY_TRANSFORMER, "sample.steps=2"],
     "guide": ["model.width=8", "model.hidden_width=8", "model.pool=24", "sample.steps=2"],
 }
 METHODS = [recipe for recipe in TINY if recipe != "paper-dcgan-noisy"]

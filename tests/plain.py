@@ -11,7 +11,7 @@ import torch
 
 from t2i_dist.runs import recipes
 from t2i_dist.runtime import hardware, world
-from t2i_dist.training import loop, preflight, setup, state, trainer
+from t2i_dist.training import loop, preflight, setup, trainer
 
 
 def muon_step(weight, kept, settings, rate):
@@ -66,6 +66,14 @@ def train_plainly(config, inputs, loader, parts, bf16):
     return method
 
 
+def averaged(engine):
+    """The whole EMA of a network's parameters, by the method's names."""
+    whole = {name: engine.ema.flat.new_zeros(shape) for name, shape in engine.shapes.items()}
+    for piece in engine.owned:
+        piece.within(whole[piece.name]).copy_(engine.ema.tensors[piece.name])
+    return {f"{engine.phase.network}.{name}": engine.world.add(t) for name, t in whole.items()}
+
+
 def largest_gap(recipe, overrides, ranks):
     """The worst network's distance from plain PyTorch's weights, over how far those moved."""
     config = recipes.resolve(recipe, [*overrides, "optim.ema=0", "optim.weight_decay=0.1"])
@@ -81,7 +89,7 @@ def largest_gap(recipe, overrides, ranks):
     start = setup.build_method(config, inputs, ranks.device)
     gaps = []
     for engine in ours.engines:
-        found = state.averaged(engine)
+        found = averaged(engine)
         names = [name for name, _ in plain.named_parameters() if name in found]
         a, b, c = (
             torch.cat([weights[name].flatten().cpu() for name in names])

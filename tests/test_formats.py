@@ -21,6 +21,8 @@ from t2i_dist.runtime import world
 from t2i_dist.training import checkpoints, preflight, saving
 from t2i_dist.training.trainer import Trainer
 
+IN_FORMAT_1 = [recipe for recipe in jobs.METHODS if recipe != "transformer"]
+
 
 @pytest.fixture(scope="module", params=[1])
 def stored(request, tmp_path_factory):
@@ -39,7 +41,7 @@ def test_a_stored_set_opens(stored, digits):
     assert data.strings(data.test.first_captions(np.arange(1))) == ["2"]
 
 
-@pytest.mark.parametrize("recipe", jobs.METHODS)
+@pytest.mark.parametrize("recipe", IN_FORMAT_1)
 def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path, monkeypatch):
     expected = json.loads((stored / "expected.json").read_text())[recipe]
     monkeypatch.chdir(stored)
@@ -60,11 +62,13 @@ def test_a_stored_run_draws_the_same_image_and_resumes(stored, recipe, tmp_path,
     )
 
 
-@pytest.mark.parametrize("recipe", jobs.METHODS)
+@pytest.mark.parametrize("recipe", IN_FORMAT_1)
 def test_a_stored_checkpoint_loads_bit_for_bit(stored, recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(stored)
     config = recipes.resolve(f"{recipe}/config.yaml", [f"run.dir={tmp_path}"])
     with world.join() as ranks:
         saved, _ = checkpoints.newest(stored / recipe, ranks)
-        saving.save(Trainer(config, preflight.check(config, 1), saved, ranks), 2, 0)
+        saver = saving.Saver(Trainer(config, preflight.check(config, 1), saved, ranks), None, 0)
+        saver.save(2, 0, None)
+        saver.wait()
     torch.testing.assert_close(jobs.state(tmp_path), jobs.state(stored / recipe), rtol=0, atol=0)

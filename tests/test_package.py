@@ -9,7 +9,7 @@ import jobs
 
 # A part may import only those in the rows below its own.
 ROWS = [
-    {"__init__", "__main__", "train", "evaluate"},
+    {"__init__", "__main__", "prepare", "train", "evaluate"},
     {"commands"},
     {"cluster", "report"},
     {"training"},

@@ -13,15 +13,19 @@ import yaml
 from t2i_dist.cluster.settings import Cluster
 from t2i_dist.cluster.task import Task
 from t2i_dist.config import Config, parse_metrics
+from t2i_dist.data import downloads
+from t2i_dist.data.options import Options
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator, job
-from t2i_dist.runs import layout, model_file, recipes, training_set
+from t2i_dist.runs import autoencoders, layout, model_file, recipes, training_set
 from t2i_dist.runtime import files
 from t2i_dist.runtime.world import World
+from t2i_dist.text import encoders
 from t2i_dist.training import inputs, preflight, run_folder
 
 EVALUATIONS = Path("runs/evaluate")  # for the logs, when the subject is not a run's folder
+PREPARATIONS = Path("runs/prepare")
 
 
 class Order(NamedTuple):
@@ -115,3 +119,17 @@ def evaluation(words: list[str], options: Mapping[str, Any], cluster: Cluster) -
     evaluator.chosen_metrics(parse_metrics(options["metrics"]), data)
     folder = _log_folder(target if is_run and target.is_dir() else EVALUATIONS, cluster)
     return Order("evaluate", folder, [Task(words)], {})
+
+
+def preparation(words: list[str], options: Mapping[str, Any], cluster: Cluster) -> Order:
+    """Downloads here, as compute nodes are often offline."""
+    own = dict(options)
+    source, _, autoencoder = (own.pop(name) for name in ("source", "out", "autoencoder"))
+    encoders.by_name(Options(**own).text).download()
+    if not Path(source).exists() and source != "mnist":
+        if source not in downloads.DOWNLOADS:
+            raise UserError(f"{source} does not exist, so there is nothing to prepare.")
+        downloads.fetch(downloads.DOWNLOADS[source])
+    if autoencoder:
+        autoencoders.find(autoencoder)
+    return Order("prepare", _log_folder(PREPARATIONS, cluster), [Task(words)], {})

@@ -67,10 +67,18 @@ def saved_step(recipe: str, overrides: tuple[str, ...]) -> None:
 
 @commands.command()
 @click.option("--inception-2015", is_flag=True, help="Also the network of published scores.")
-def fetch(inception_2015: bool) -> None:
-    """Download every pretrained weight, for nodes that are offline."""
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
+def fetch(inception_2015: bool, models: tuple[str, ...]) -> None:
+    """Download every pretrained weight, for nodes that are offline.
+
+    A MODEL is a text encoder or an autoencoder to fetch too, as `prepare` names it.
+    """
     from t2i_dist.runtime import weights
 
+    for model in models:
+        from t2i_dist.runs import preparing
+
+        print(f"{model}: {preparing.fetch(model)}")
     for each in (weights.CLIP, weights.INCEPTION, weights.RESNET):
         print(f"{each.repository}: {each.path()}")
     if inception_2015:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from t2i_dist.commands.options import COUNT, FILE, FOLDER, PATH
+from t2i_dist.commands.options import COUNT, FILE, FOLDER, PATH, parse_sides
 
 seed_option = click.option("--seed", type=int, default=0, show_default=True)
 precision_option = click.option(
@@ -40,6 +40,9 @@ def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--count", type=COUNT, default=1, show_default=True, help="Images for each prompt.")
 @seed_option
 @click.option("--negative", "--negative-prompt", default="", help="What to steer away from.")
+@click.option(
+    "--size", type=parse_sides, metavar="N|WxH", help="For a transformer.  [default: the set's]"
+)
 @sampler_options
 @precision_option
 @click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
@@ -50,6 +53,7 @@ def sample(
     count: int,
     seed: int,
     negative: str,
+    size: tuple[int, int] | None,
     precision: str,
     out: Path,
     **sampler: float | None,
@@ -64,7 +68,7 @@ def sample(
     hardware.tune()
     listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
     pipeline = Pipeline.load(run, None, precision)
-    settings = pipeline.sampling(sampler, negative)
+    settings = pipeline.sampling({**sampler, "size": size and size[::-1]}, negative)
     grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
     print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")
 

@@ -5,11 +5,11 @@ from typing import Any, cast
 import click
 
 
-def _evaluation_options(context: click.Context, words: list[str]) -> dict[str, Any]:
+def _options(context: click.Context, name: str, words: list[str]) -> dict[str, Any]:
     """Parsed by the real command, so that a mistake shows now and not after the queue."""
     root = context.find_root()
-    evaluate = cast(click.Group, root.command).commands["evaluate"]
-    return evaluate.make_context("evaluate", [*words], root).params
+    command = cast(click.Group, root.command).commands[name]
+    return command.make_context(name, [*words], root).params
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -22,7 +22,9 @@ def _evaluation_options(context: click.Context, words: list[str]) -> dict[str, A
     help="A run for each value. Given several times, a run for each combination.",
 )  # fmt: skip
 @click.option("--dry-run", is_flag=True, help="Check, and print what would be submitted.")
-@click.argument("words", nargs=-1, metavar="[KEY=VALUE]... | evaluate RUN [OPTIONS]")
+@click.argument(
+    "words", nargs=-1, metavar="[KEY=VALUE]... | evaluate RUN [OPTIONS] | prepare SOURCE [OPTIONS]"
+)
 @click.pass_context
 def submit(
     context: click.Context,
@@ -32,17 +34,17 @@ def submit(
     dry_run: bool,
     words: tuple[str, ...],
 ) -> None:
-    """Queue training, or an evaluation, on Slurm.
+    """Queue training, `evaluate` or `prepare` on Slurm.
 
     Keys such as cluster.nodes=2 change the profile, and all others the recipe.
     """
     changes = [word for word in words if word.startswith("cluster.") and "=" in word]
     rest = [word for word in words if word not in changes]
     options = None
-    if rest[:1] == ["evaluate"]:
+    if rest[:1] in (["evaluate"], ["prepare"]):
         if sweeps or context.get_parameter_source("recipe") != click.core.ParameterSource.DEFAULT:
-            raise click.UsageError("An evaluation takes no --config or --sweep.")
-        options = _evaluation_options(context, rest[1:])
+            raise click.UsageError(f"`{rest[0]}` takes no --config or --sweep.")
+        options = _options(context, rest[0], rest[1:])
     elif unknown := [word for word in rest if word.startswith("-")]:
         known = [name for option in context.command.params for name in option.opts]
         raise click.NoSuchOption(unknown[0], possibilities=[n for n in known if n[0] == "-"])
@@ -50,7 +52,8 @@ def submit(
 
     cluster = settings.resolve(profile, changes)
     if options:
-        order = orders.evaluation(rest, options, cluster)
+        make = orders.evaluation if rest[0] == "evaluate" else orders.preparation
+        order = make(rest, options, cluster)
     else:
         order = orders.training(recipe, rest, sweeps, cluster, dry_run)
     if dry_run:

@@ -2,10 +2,9 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,10 +12,15 @@ import numpy as np
 
 from t2i_dist.data import merging, prepared, sharding
 from t2i_dist.data.phrasings import phrasings
-from t2i_dist.runtime import hardware, progress
+from t2i_dist.data.readers import Source
+from t2i_dist.runtime import filling
+from t2i_dist.runtime.world import World
 from t2i_dist.text.base import TextEncoder
 
 TOKENS_A_COMMIT = 16_384
+SURVEYED = 256  # records, for the early estimate
+LONG_JOB = 20_000  # records
+OR_LIVE = " Or add --features live, to encode captions during training."
 
 
 class Indexed(NamedTuple):
@@ -59,7 +63,9 @@ class _Table:
         return first, len(captions)
 
 
-def _write_indexes(folder: Path, classes: Sequence[str], encoder: TextEncoder) -> Indexed:
+def write_indexes(
+    folder: Path, classes: Sequence[str], encoder: TextEncoder, buckets: bool
+) -> Indexed:
     with ExitStack() as stack:
 
         def create(name: str) -> BinaryIO:
@@ -74,6 +80,7 @@ def _write_indexes(folder: Path, classes: Sequence[str], encoder: TextEncoder) -
         table = _Table(encoder, create)
         indexes = {split: create(prepared.index_name(split)) for split in prepared.SPLITS}
         checksums = {split: create(prepared.checksums_name(split)) for split in prepared.SPLITS}
+        shapes = {s: create(prepared.buckets_name(s)) for s in prepared.SPLITS if buckets}
         labelled, captioned = True, False
         for samples in merging.samples(folder):
             rows: dict[str, list[tuple[int, ...]]] = {split: [] for split in prepared.SPLITS}
@@ -84,6 +91,8 @@ def _write_indexes(folder: Path, classes: Sequence[str], encoder: TextEncoder) -
                 label, split = labels[0] if labels else prepared.NO_LABEL, entry.split
                 rows[split].append((sample.shard, entry.offset, entry.length, label, *listed))
                 sums[split].append(entry.checksum)
+                if buckets:
+                    shapes[split].write(bytes([entry.bucket]))
                 labelled &= bool(labels)
                 captioned |= bool(captions)
             for split in prepared.SPLITS:
@@ -92,40 +101,45 @@ def _write_indexes(folder: Path, classes: Sequence[str], encoder: TextEncoder) -
     return Indexed(labelled, captioned, len(table.numbers), table.cut)
 
 
-def _write_features(folder: Path, encoder: TextEncoder) -> None:
-    """Appends in fixed groups, and notes each on disk: a resumed job writes the same bytes."""
-    index = np.memmap(folder / prepared.CAPTIONS, prepared.CAPTION, "r")
-    starts = np.flatnonzero(np.diff(index["row"] // TOKENS_A_COMMIT, prepend=-1))
-    journal = folder / sharding.PARTS / "encoded"
-    journal.touch()
-    done = journal.stat().st_size  # a byte for each finished group
-    if done == len(starts):
+def foresee_room(source: Source, folder: Path, encoder: TextEncoder) -> None:
+    """Before the images of a long job. Captions that repeat may need any less, and must wait."""
+    count = source.count or (source.pieces and source.pieces * sum(1 for _ in source.piece(0)))
+    if count < LONG_JOB:
         return
-    with (
-        (folder / prepared.FEATURES).open("ab") as features,
-        (folder / prepared.FEATURE_CHECKSUMS).open("ab") as checksums,
-        journal.open("ab", buffering=0) as marks,
-        progress.bar("Captions", len(index), "captions", initial=int(starts[done])) as bar,
-    ):
-        features.truncate(int(index["row"][starts[done]]) * 2 * encoder.spec.width)
-        checksums.truncate(int(starts[done]) * prepared.CHECKSUM.itemsize)
-        groups = zip(starts.tolist(), np.split(index, starts[1:]), strict=True)
-        for start, group in islice(groups, done, None):
-            texts = prepared.read_spans(folder / prepared.STRINGS, group["byte"], group["bytes"])
-            tokens = [encoder.tokenize(text.decode())[0] for text in texts]
-            records = [rows.tobytes() for rows in encoder.features(tokens)]
-            features.writelines(records)
-            sums = [prepared.checksum(record, n) for n, record in enumerate(records, start)]
-            checksums.write(np.array(sums, prepared.CHECKSUM).tobytes())
-            for file in (features, checksums):
-                file.flush()
-                os.fsync(file.fileno())
-            marks.write(b".")
-            bar.update(len(group))
+    captions = [text for record in islice(source.records(), SURVEYED) for text in record.captions]
+    if captions and len(set(captions)) > 0.9 * len(captions):
+        rows = sum(1 + len(encoder.tokenize(caption)[0]) for caption in set(captions))
+        size = count * rows * 2 * encoder.spec.width // SURVEYED
+        size = filling.unwritten({folder / prepared.FEATURES: size})
+        filling.check_room(folder, size, "The text features will take about", OR_LIVE)
 
 
-def write_text(folder: Path, classes: Sequence[str], kind: type[TextEncoder]) -> Indexed:
-    encoder = kind(hardware.default_device())
-    indexed = _write_indexes(folder, classes, encoder)
-    _write_features(folder, encoder)
-    return indexed
+def write_features(folder: Path, encoder: TextEncoder, world: World) -> None:
+    """A collective. The groups are fixed, so a resumed job writes the same bytes."""
+    index = np.memmap(folder / prepared.CAPTIONS, prepared.CAPTION, "r")
+    starts = np.flatnonzero(np.diff(index["row"] // TOKENS_A_COMMIT, prepend=-1)).tolist()
+    groups, row_bytes = list(pairwise([*starts, len(index)])), 2 * encoder.spec.width
+    features, checksums = folder / prepared.FEATURES, folder / prepared.FEATURE_CHECKSUMS
+    sizes = {
+        features: int(index["row"][-1] + index["rows"][-1]) * row_bytes,
+        checksums: len(index) * prepared.CHECKSUM.itemsize,
+    }
+
+    def encode(number: int) -> filling.Group:
+        start, stop = groups[number]
+        group = index[start:stop]
+        texts = prepared.read_spans(folder / prepared.STRINGS, group["byte"], group["bytes"])
+        tokens = [encoder.tokenize(text.decode())[0] for text in texts]
+        records = [rows.tobytes() for rows in encoder.features(tokens)]
+        sums = np.array(
+            list(map(prepared.checksum, records, range(start, stop))), prepared.CHECKSUM
+        )
+        return {
+            features: (int(group["row"][0]) * row_bytes, b"".join(records)),
+            checksums: (start * sums.itemsize, sums.tobytes()),
+        }
+
+    needed = filling.unwritten(sizes)
+    world.first(lambda: filling.check_room(folder, needed, "The text features take", OR_LIVE))
+    journal, counts = folder / sharding.PARTS / "encoded", [stop - start for start, stop in groups]
+    filling.fill(sizes, journal, counts, encode, ("Captions", "captions"), world)

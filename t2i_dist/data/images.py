@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import math
 import threading
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -16,7 +17,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from t2i_dist.data.decoding import BadImage, open_image
 from t2i_dist.data.readers.source import Picture
 
-type Fit = Literal["auto", "crop", "pad"]
+type Fit = Literal["auto", "crop", "pad", "buckets"]
 type Colour = tuple[int, int, int]
 
 WHITE: Colour = (255, 255, 255)
@@ -25,6 +26,7 @@ REDUCING_GAP, MOST_REDUCED = 3, 64
 STRIP_PIXELS = 1 << 20  # converted at a time, so a large image is never copied whole
 HUGE_PIXELS = 1 << 25  # threads take turns to decode larger images
 SMALL_JPEG_PIXELS = 128 * 128
+ASPECT_RATIOS = (9 / 16, 3 / 4, 1, 4 / 3, 16 / 9)  # each bucket costs a compile and a CUDA graph
 FAINTEST = 12  # of 255. A cut-out that is nowhere further from the background cannot be seen
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -40,12 +42,32 @@ _one_huge_image = threading.Lock()
 
 @dataclass(frozen=True)
 class Frame:
-    """What every image of a set is brought to. `auto` pads cut-outs, and crops the rest."""
+    """What every image of a set is brought to. `auto` pads cut-outs, and crops the rest.
+
+    `buckets` does so too, but to the nearest of several shapes of about the same area.
+    """
 
     sides: tuple[int, int]  # height and width
     channels: int
     fit: Fit = "auto"
     background: Colour = WHITE
+    hurried: bool = False  # JPEG's own scaling does all the reducing that it can
+
+    @functools.cached_property
+    def buckets(self) -> list[tuple[int, int]]:
+        """Their sides are multiples of 16 where they can be, as autoencoders and patches like."""
+        if self.fit != "buckets":
+            return [self.sides]
+        side = math.sqrt(math.prod(self.sides))
+        step = min(16, 2 ** int(math.log2(side / 8)))
+
+        def rounded(ratio: float) -> int:
+            return step * round(side * math.sqrt(ratio) / step)
+
+        return list(dict.fromkeys((rounded(1 / r), rounded(r)) for r in ASPECT_RATIOS))
+
+    def bucket(self, height: float, width: float) -> tuple[int, int]:
+        return min(self.buckets, key=lambda b: abs(math.log(b[1] / b[0] * height / width)))
 
 
 class Conformed(NamedTuple):
@@ -57,10 +79,10 @@ class Conformed(NamedTuple):
 
 def conform(picture: Picture, frame: Frame) -> Conformed:
     """The picture upright, in sRGB, opaque and at the frame's size."""
-    if isinstance(picture, np.ndarray) and picture.shape[:2] == frame.sides:
+    if isinstance(picture, np.ndarray) and [picture.shape[:2]] == frame.buckets:
         pixels = picture if picture.ndim == 3 else picture[..., None]
         if pixels.shape[2] == frame.channels:
-            content = _Content(frame.sides[::-1], 1)
+            content = _Content(picture.shape[1::-1], 1)
             content.colour.update(pixels.repeat(3 // frame.channels, axis=2).data)
             return Conformed(pixels, content.digest())
     with open_image(picture) as image:
@@ -129,7 +151,8 @@ def _shrink(image: Image.Image, frame: Frame) -> tuple[Image.Image, tuple[float,
     if isinstance(image, JpegImageFile) and image.width * image.height > SMALL_JPEG_PIXELS:
         is_coded, content = True, _Content(image.size, _orientation(image))
         content.add_coded(image)
-        image.draft(None, (least, least))
+        needed = max(map(max, frame.buckets)) if frame.hurried else least
+        image.draft(None, (needed, needed))
     image.load()  # TIFF and HEIC images turn upright as they load
     if not is_coded:
         content = _Content(image.size, _orientation(image))
@@ -178,9 +201,11 @@ def _framed(
     profile: bytes | None,
     frame: Frame,
 ) -> Conformed:
-    height, width = frame.sides[::-1] if content.orientation > 4 else frame.sides
+    is_turned = content.orientation > 4
+    sides = frame.bucket(*(extent if is_turned else extent[::-1]))
+    height, width = sides[::-1] if is_turned else sides
     scales = extent[0] / width, extent[1] / height
-    if frame.fit == "pad" or (frame.fit == "auto" and content.is_transparent):
+    if frame.fit == "pad" or (frame.fit != "crop" and content.is_transparent):
         size = max(1, round(extent[0] / max(scales))), max(1, round(extent[1] / max(scales)))
         box = (0.0, 0.0, *extent)
     else:
@@ -200,7 +225,7 @@ def _framed(
     mode, is_padded = "L" if frame.channels == 1 else "RGB", size != (width, height)
     vanishes = False
     if alpha or is_padded:
-        empty = Image.new("RGB", frame.sides[::-1], frame.background)
+        empty = Image.new("RGB", sides[::-1], frame.background)
         canvas = empty.copy()
         corner = (canvas.width - image.width) // 2, (canvas.height - image.height) // 2
         canvas.paste(image.convert("RGB"), corner, alpha)
@@ -208,7 +233,7 @@ def _framed(
         contrast = np.asarray(image.convert(mode), np.int16) - np.asarray(empty.convert(mode))
         vanishes = content.is_transparent and int(abs(contrast).max()) < FAINTEST
     pixels = np.array(image if image.mode == mode else image.convert(mode))
-    return Conformed(pixels.reshape(*frame.sides, -1), content.digest(), is_padded, vanishes)
+    return Conformed(pixels.reshape(*sides, -1), content.digest(), is_padded, vanishes)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,7 +1,9 @@
 """An image store of latents, encoded once for all the runs that use the same codec on a set."""
 
+import math
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,11 @@ from torch import Tensor
 from t2i_dist.data.batch import to_signed
 from t2i_dist.data.prepared import Split, read_spans
 from t2i_dist.errors import UserError
-from t2i_dist.runtime import files, hardware, progress
-from t2i_dist.runtime.chunks import chunks
+from t2i_dist.runtime import files, filling, hardware
+from t2i_dist.runtime.chunks import ahead
 from t2i_dist.runtime.world import World
+
+PIXELS_A_GROUP = 2**22
 
 
 def _checksums(latents: np.ndarray, places: np.ndarray) -> list[int]:
@@ -23,47 +27,83 @@ def _checksums(latents: np.ndarray, places: np.ndarray) -> list[int]:
 
 
 class Latents:
-    """One file of records: float16 [H, W, C] and a CRC-32. With `flip`, the mirrors follow."""
+    """One file of records: float16 [H, W, C] and a CRC-32. With `flip`, the mirrors follow.
+
+    Where buckets differ in size, the smaller ones' values are padded with zeros.
+    """
 
     def __init__(
         self, path: Path, encode: Callable[[Tensor], Tensor], split: Split, flip: bool, world: World
     ) -> None:
         """A collective: the ranks share the encoding, unless the file is there already."""
         self.path, self.encode, self.split, self.world = path, encode, split, world
-        self.count = len(split) * (1 + flip)
-        shape = self._encode(np.arange(1)).shape[1:]
-        self.record = np.dtype([("latents", "<f2", shape), ("checksum", "<u4")])
-        size = self.count * self.record.itemsize
-        if not world.first(lambda: path.is_file() and path.stat().st_size == size):
+        self.count, data = len(split) * (1 + flip), split.data
+        blanks = (np.zeros((1, *sides, data.shape.channels), np.uint8) for sides in data.buckets)
+        with world.together():
+            self.shapes = [self._encode(blank).shape[1:] for blank in blanks]
+        values = max(map(math.prod, self.shapes))
+        self.record = np.dtype([("latents", "<f2", values), ("checksum", "<u4")])
+        self.size = self.count * self.record.itemsize
+        if not world.first(self._is_whole):
             self._write()
 
+    def _is_whole(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size == self.size
+
     @torch.no_grad()
-    def _encode(self, places: np.ndarray) -> np.ndarray:
-        pixels, mirrored = self.split.images(places % len(self.split)), places >= len(self.split)
-        pixels[mirrored] = pixels[mirrored, :, ::-1]
+    def _encode(self, pixels: np.ndarray) -> np.ndarray:
         latents = self.encode(to_signed(hardware.upload(pixels, self.world.device)))
         return latents.permute(0, 2, 3, 1).half().cpu().numpy()
 
+    def _pixels(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pixels, mirrored = (
+            self.split.own_images(places % len(self.split)),
+            places >= len(self.split),
+        )
+        pixels[mirrored] = pixels[mirrored, :, ::-1]
+        return places, pixels
+
+    def _records(self, places: np.ndarray) -> bytes:
+        """Of consecutive places. Threads decode the next images while the codec works."""
+        records, buckets = np.zeros(len(places), self.record), self._buckets(places)
+        at_once = hardware.inference_batch(self.world.device, self.split.data.shape.pixels)
+        alike = (places[buckets == bucket] for bucket in np.unique(buckets))
+        batches = (part for own in alike for part in np.array_split(own, -(-len(own) // at_once)))
+        for batch, pixels in ahead(self._pixels, batches, hardware.own_cores()):
+            latents = self._encode(pixels).reshape(len(batch), -1)
+            records["latents"][batch - places[0], : latents.shape[1]] = latents
+        records["checksum"] = _checksums(records["latents"], places)
+        return records.tobytes()
+
+    def _buckets(self, places: np.ndarray) -> np.ndarray:
+        return self.split.buckets[places % len(self.split)]
+
     def _write(self) -> None:
-        world = self.world
-        draft = world.gather(files.draft_of(self.path))[0]
-        share = world.share(self.count)
-        at_once = hardware.inference_batch(world.device, self.split.data.shape.pixels)
-        try:
-            world.first(draft.touch)
-            bar = progress.bar("Encoding", len(share), "images", show=world.leads)
-            with world.together(), bar, draft.open("r+b") as file:
-                file.seek(share.start * self.record.itemsize)
-                for places in chunks(share, at_once):
-                    records = np.empty(len(places), self.record)
-                    records["latents"] = self._encode(places)
-                    records["checksum"] = _checksums(records["latents"], places)
-                    file.write(records.tobytes())
-                    bar.update(len(places))
-            world.first(lambda: files.commit(draft, self.path))
-        finally:
-            if world.leads:
-                draft.unlink(missing_ok=True)
+        """The runs of a sweep may start together, so one writes while the others wait."""
+        draft, journal, lock = (
+            self.path.with_name(f".{self.path.stem}.{kind}") for kind in ("partial", "done", "lock")
+        )
+        each = max(1, PIXELS_A_GROUP // self.split.data.shape.pixels)
+        groups = [range(n, min(n + each, self.count)) for n in range(0, self.count, each)]
+
+        def begin() -> bool:
+            held.enter_context(files.lock(lock))
+            held.callback(lock.unlink, missing_ok=True)
+            if not self._is_whole():
+                needed = filling.unwritten({draft: self.size})
+                filling.check_room(self.path.parent, needed, "The latents take")
+            return not self._is_whole()
+
+        def make(number: int) -> filling.Group:
+            places = groups[number]
+            return {draft: (places.start * self.record.itemsize, self._records(np.array(places)))}
+
+        with ExitStack() as held:
+            if self.world.first(begin):
+                counts, names = list(map(len, groups)), ("Latents", "images")
+                filling.fill({draft: self.size}, journal, counts, make, names, self.world)
+                self.world.first(lambda: files.commit(draft, self.path))
+                self.world.first(journal.unlink)
 
     def __len__(self) -> int:
         return self.count
@@ -77,7 +117,8 @@ class Latents:
         if all(len(span) == size for span in spans):
             records = np.frombuffer(b"".join(spans), self.record)
             if records["checksum"].tolist() == _checksums(records["latents"], places):
-                return records["latents"].copy()
+                shape = self.shapes[self._buckets(places[:1])[0]]
+                return records["latents"][:, : math.prod(shape)].reshape(-1, *shape).copy()
         raise UserError(f"{self.path} is damaged. Delete it, and the next start makes it again.")
 
     def to_input(self, stored: Tensor, flips: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ half is a fixed series of tensor operations, so a CUDA graph can hold it.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -50,11 +51,19 @@ class Choice(NamedTuple):
     flips: np.ndarray
 
 
-def choose(split: Split, positions: np.ndarray, seed: int, settings: config.Data) -> Choice:
+def choose(
+    split: Split,
+    positions: np.ndarray,
+    seed: int,
+    settings: config.Data,
+    rows: np.ndarray | None = None,
+) -> Choice:
+    """The `rows` are for a set with buckets, each of which has an order of its own."""
+
     def draw(purpose: str) -> np.ndarray:
         return order.uniform(positions, seed, purpose)
 
-    rows = order.samples_at(positions, len(split), seed)
+    rows = order.samples_at(positions, len(split), seed) if rows is None else rows
     samples = split.samples[rows]
     picks = (draw("caption") * samples["captions"]).astype(np.int64)
     if not split.data.manifest["captioned"]:
@@ -88,11 +97,22 @@ class Loader:
         self.longest = int(self.data.captions["rows"].max()) - 1
         if not self.data.shape.captioned and settings.bare_labels == 1:
             self.longest = self._tokens(split.first_captions(np.arange(len(split))))
+        self.members = {}  # each bucket's rows, if there are several
+        if len(self.data.buckets) > 1:
+            found = (np.flatnonzero(split.buckets == n) for n in range(len(self.data.buckets)))
+            self.members = {bucket: rows for bucket, rows in enumerate(found) if len(rows)}
         self.lengths: list[int] = []  # if there are any, all text is padded to one of them
         self.resident: tuple[Tensor, Tensor] | None = None  # all images, and all rows of features
 
     @property
+    def can_stay(self) -> bool:
+        """Whether the data could be kept in memory, as two tensors."""
+        return self.data.stores_features and not self.members
+
+    @property
     def fits(self) -> bool:
+        if not self.can_stay:
+            return False
         images = len(self.store) * self.store.read(np.arange(1)).nbytes
         features = self.data.manifest["files"][prepared.FEATURES]["bytes"]
         return images + features <= RESIDENT_BYTES[self.device.type]
@@ -134,12 +154,15 @@ class Loader:
             length = next(length for length in self.lengths if length >= tokens)
         return self._read(choice, self._positions(step, rows), length)
 
-    def example(self, step: int, rows: range, length: int) -> Feed:
-        """A feed with text of this length: captions that are too long for it are left empty."""
-        choice = self._choose(step, rows)
-        fit = self.data.captions["rows"][choice.captions] <= 1 + length
-        choice = choice._replace(captions=np.where(fit, choice.captions, prepared.EMPTY_CAPTION))
-        return self._read(choice, self._positions(step, rows), length)
+    def examples(self, step: int, rows: range) -> Iterator[Feed]:
+        """A feed of each shape and text length. Captions that are too long are left empty."""
+        for bucket, length in product(self.members or [None], self.lengths):
+            choice = self._choose(step, rows, bucket)
+            fit = self.data.captions["rows"][choice.captions] <= 1 + length
+            captions = np.where(fit, choice.captions, prepared.EMPTY_CAPTION)
+            yield self._read(
+                choice._replace(captions=captions), self._positions(step, rows), length
+            )
 
     def assemble(self, feed: Feed) -> Batch:
         """The device's half."""
@@ -157,8 +180,14 @@ class Loader:
     def _positions(self, step: int, rows: range) -> np.ndarray:
         return (step - 1) * self.global_batch + np.arange(rows.start, rows.stop)
 
-    def _choose(self, step: int, rows: range) -> Choice:
-        return choose(self.split, self._positions(step, rows), self.seed, self.settings)
+    def _choose(self, step: int, rows: range, bucket: int | None = None) -> Choice:
+        picked = None
+        if self.members:
+            own, earlier = order.bucket_at(step - 1, self.split.bucket_sizes)
+            members = self.members[own if bucket is None else bucket]
+            turns = self._positions(earlier + 1, rows)
+            picked = members[order.samples_at(turns, len(members), self.seed)]
+        return choose(self.split, self._positions(step, rows), self.seed, self.settings, picked)
 
     def _tokens(self, captions: np.ndarray) -> int:
         return int(self.data.captions["rows"][captions].max()) - 1

@@ -11,7 +11,7 @@ from t2i_dist.data.sharding import Entry
 class Sample(NamedTuple):
     entry: Entry  # the one whose image is stored
     copies: list[Entry]
-    shard: int  # its number within the split
+    shard: int  # its number within the split, or among the user's tars
 
     @property
     def labels(self) -> list[int]:
@@ -37,6 +37,9 @@ def samples(folder: Path) -> Iterator[list[Sample]]:
     shards = {"train": 0, "test": 0}
     for part in sharding.finished_parts(folder):
         stored = (entry for entry in part["entries"] if entry.stored)
-        yield [Sample(entry, copies.get(entry.key, []), shards[entry.split]) for entry in stored]
+        yield [
+            Sample(e, copies.get(e.key, []), shards[e.split] if e.tar is None else e.tar)
+            for e in stored
+        ]
         for name in part["shards"]:
             shards[name.partition("/")[0]] += 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from PIL import ImageColor
 
@@ -35,6 +35,8 @@ class Options:
     image_column: str | None = None
     caption_column: str | None = None
     label_column: str | None = None
+    in_place: bool = False
+    features: Literal["store", "live"] = "store"
 
     def __post_init__(self) -> None:
         if self.size is not None and not all(SMALLEST <= n <= LARGEST for n in self.size):
@@ -56,7 +58,8 @@ class Options:
     @property
     def changed(self) -> dict[str, Any]:
         """Those that differ from their defaults, so that a new option changes no set's hash."""
-        return {k: v for k, v in asdict(self).items() if v != getattr(Options, k)}
+        values = asdict(self) | {"features": Options.features}  # it may change in mid-job
+        return {k: v for k, v in values.items() if v != getattr(Options, k)}
 
     def job(self, signature: str) -> str:
         """Of the source's `signature` and these options."""

@@ -1,6 +1,7 @@
 """Which sample stands at each position of a run, computed with no state and no table."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,3 +48,17 @@ def samples_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
         values[pending] = row * width + column
         pending = pending[values[pending] >= count]
     return values.astype(np.int64)
+
+
+def bucket_at(step: int, sizes: Sequence[int]) -> tuple[int, int]:
+    """The bucket of a step, from 0 on, and how many earlier steps had that bucket.
+
+    Each bucket takes its share of the steps that those before it leave, evenly spaced.
+    """
+    left = sum(sizes)
+    for bucket, size in enumerate(sizes):
+        earlier = step * size // left
+        if (step + 1) * size // left > earlier:
+            return bucket, earlier
+        step, left = step - earlier, left - size
+    raise ValueError("no bucket holds a sample")

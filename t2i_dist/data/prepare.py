@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cache
 from itertools import islice
@@ -18,8 +18,10 @@ from t2i_dist.data.images import Frame
 from t2i_dist.data.options import SMALLEST, Options, parse_colour
 from t2i_dist.data.readers import Source, open_source
 from t2i_dist.errors import UserError
-from t2i_dist.runtime import files
+from t2i_dist.runtime import files, hardware
+from t2i_dist.runtime.world import World
 from t2i_dist.text import encoders
+from t2i_dist.text.base import TextSpec
 
 __all__ = ["MNIST", "Options", "prepare"]
 
@@ -50,18 +52,82 @@ def _frame(source: Source, options: Options) -> Frame:
     if channels is None:
         is_grey = len(set(background)) == 1 and all(grey for *_, grey in _headers(source))
         channels = 1 if is_grey else 3
-    return Frame(size, channels, options.fit, background)
+    return Frame(size, channels, options.fit, background, hurried=options.in_place)
 
 
-def _build(source: Source, draft: Path, out: Path, options: Options) -> list[str]:
-    """Returns the summary's lines."""
-    frame, encoder = _frame(source, options), encoders.by_name(options.text)
-    sharding.write_shards(source, draft, frame, options.test_share)
-    account = summary.Account.write(source, draft)
-    if not account.kept["train"]:
-        cure = " All were held out, so pass --test-share 0." if account.kept["test"] else ""
-        raise UserError(f"The source has no usable training image.{cure}")
-    text = captioning.write_text(draft, source.classes, encoder)
+def _check_source(source: Source, options: Options) -> None:
+    if source.doubt:
+        raise UserError(source.doubt)
+    if options.in_place and not source.plain_tars:
+        raise UserError(
+            f"--in-place needs uncompressed WebDataset tars, and the source is {source.layout}, "
+            "compressed or of another kind. Leave it out, and the pictures are copied."
+        )
+
+
+def _build(source: Source, draft: Path, out: Path, options: Options, world: World) -> list[str]:
+    """A collective. Returns the summary's lines."""
+    frame = world.first(lambda: _frame(source, options))
+    kind, stores = encoders.by_name(options.text), options.features == "store"
+    loaded = cache(lambda: kind(world.device))
+    world.first(lambda: loaded().spec)  # one rank downloads, and a fault shows before the work
+    if stores:
+        world.first(lambda: captioning.foresee_room(source, draft, loaded()))
+    sharding.write_shards(source, draft, frame, options.test_share, world, options.in_place)
+
+    def index() -> tuple[summary.Account, captioning.Indexed]:
+        account = summary.Account.write(source, draft)
+        if not account.kept["train"]:
+            cure = " All were held out, so pass --test-share 0." if account.kept["test"] else ""
+            raise UserError(f"The source has no usable training image.{cure}")
+        buckets = frame.fit == "buckets"
+        return account, captioning.write_indexes(draft, source.classes, loaded(), buckets)
+
+    account, text = world.first(index)
+    if stores:
+        captioning.write_features(draft, loaded(), world)
+
+    def finish() -> list[str]:
+        if not stores:
+            for name in (prepared.FEATURES, prepared.FEATURE_CHECKSUMS):
+                (draft / name).unlink(missing_ok=True)
+        manifest = _manifest(source, draft, frame, account, text, kind.spec)
+        if options.in_place:
+            _link_tars(source, draft, manifest)
+        prepared.write_manifest(draft, manifest)
+        data = prepared.Prepared(draft)
+        summary.write_sheet(data)
+        verb = "Encoded" if stores else "Training will encode"
+        return [
+            *account.lines(data, out),
+            f"{verb} {text.captions - 1:,} distinct captions; "
+            f"{text.cut:,} were cut to the encoder's {kind.spec.length} tokens.",
+            f"See what the model will see: {out / summary.SHEET}",
+        ]
+
+    return world.first(finish)
+
+
+def _link_tars(source: Source, draft: Path, manifest: prepared.Manifest) -> None:
+    """Only the link knows where they are, so the set's fingerprint survives a move."""
+    root, link = source.listing.root, draft / prepared.TARS
+    link.unlink(missing_ok=True)
+    link.symlink_to(root.resolve())
+    manifest["tars"] = [
+        prepared.Tar(name=tar.relative_to(root).as_posix(), bytes=tar.stat().st_size)
+        for tar in source.plain_tars
+    ]
+
+
+def _manifest(
+    source: Source,
+    draft: Path,
+    frame: Frame,
+    account: summary.Account,
+    text: captioning.Indexed,
+    encoder: TextSpec,
+) -> prepared.Manifest:
+    (draft / prepared.TARS).unlink(missing_ok=True)  # a killed job's, with files that are not ours
     (draft / prepared.OVERLAPS).write_bytes(np.array(account.overlaps, prepared.LIST).tobytes())
     seals = {
         n: seal for part in sharding.finished_parts(draft) for n, seal in part["shards"].items()
@@ -87,19 +153,13 @@ def _build(source: Source, draft: Path, out: Path, options: Options) -> list[str
         classes=list(source.classes),
         labelled=text.labelled,
         captioned=text.captioned,
-        text_encoder=asdict(encoder.spec),
+        text_encoder=asdict(encoder),
         splits=splits,
         files=seals,
     )
-    prepared.write_manifest(draft, manifest)
-    data = prepared.Prepared(draft)
-    summary.write_sheet(data)
-    return [
-        *account.lines(data, out),
-        f"Encoded {text.captions - 1:,} distinct captions; "
-        f"{text.cut:,} were cut to the encoder's {encoder.spec.length} tokens.",
-        f"See what the model will see: {out / summary.SHEET}",
-    ]
+    if frame.fit == "buckets":
+        manifest["buckets"] = [list(sides) for sides in frame.buckets]
+    return manifest
 
 
 def _stored_job(folder: Path) -> str | None:
@@ -121,8 +181,26 @@ def _is_finished(out: Path, is_ours: Callable[[str], bool]) -> bool:
     return False
 
 
-def prepare(name: str, out: Path, options: Options) -> None:
-    """`name` is a path, `mnist` or `cifar10`. The same call again finishes an interrupted one."""
+def _start_draft(draft: Path, job: str) -> None:
+    if _stored_job(draft) != job:
+        (draft / prepared.TARS).unlink(missing_ok=True)
+        for stale in filter(Path.is_dir, draft.iterdir()):
+            shutil.rmtree(stale)
+        files.write(draft / JOB, job.encode())
+
+
+def _commit(draft: Path, target: Path) -> None:
+    files.commit(draft, target)
+    shutil.rmtree(target / sharding.PARTS)
+    (target / ".lock").unlink()
+
+
+def prepare(name: str, out: Path, options: Options, world: World | None = None) -> None:
+    """`name` is a path, `mnist` or `cifar10`. The same call again finishes an interrupted one.
+
+    With a `world`, it is a collective.
+    """
+    world = world or World(hardware.default_device())
     target = out.resolve()
     draft = target.with_name(f".{target.name}.partial")
     is_own_path = Path(name).exists() and Path(name).resolve() != target
@@ -134,7 +212,8 @@ def prepare(name: str, out: Path, options: Options) -> None:
         scratch = next(filter(Path.is_dir, target.parents), None)
         return open_source(path, ignore=[target, draft], scratch=scratch, **options.for_readers)
 
-    job = options.job(name if download or name == "mnist" else opened().signature())
+    is_named = download or name == "mnist"
+    job = world.first(lambda: options.job(name if is_named else opened().signature()))
 
     def is_ours(stored: str) -> bool:
         if stored == job or download:
@@ -143,27 +222,28 @@ def prepare(name: str, out: Path, options: Options) -> None:
         earlier = options.format_1_jobs(opened(), manifest["classes"], name == "mnist")
         return manifest["format_version"] == 1 and stored in earlier
 
-    if _is_finished(out, is_ours):
-        return
-    source = opened()
-    if source.doubt:
-        raise UserError(source.doubt)
-    with files.lock(draft / ".lock"):
+    def begin() -> bool:
+        if _is_finished(out, is_ours):
+            return False
+        _check_source(opened(), options)
+        held.enter_context(files.lock(draft / ".lock"))
         if _is_finished(out, is_ours):  # by the job that we waited for
             shutil.rmtree(draft, ignore_errors=True)
+            return False
+        _start_draft(draft, job)
+        return True
+
+    with ExitStack() as held:
+        if not world.first(begin):
             return
-        if _stored_job(draft) != job:
-            for stale in filter(Path.is_dir, draft.iterdir()):
-                shutil.rmtree(stale)
-            files.write(draft / JOB, job.encode())
-        print(f"Found {source.layout} in {name}.", flush=True)
+        with world.together():
+            source = opened()
+        world.say(f"Found {source.layout} in {name}.")
         try:
-            lines = _build(source, draft, out, options)
+            lines = _build(source, draft, out, options, world)
         except UserError:
-            if not (draft / sharding.PARTS).exists():  # nothing to carry on from
-                shutil.rmtree(draft, ignore_errors=True)
+            if world.leads and not any(draft.glob(f"{sharding.PARTS}/*.json")):
+                shutil.rmtree(draft, ignore_errors=True)  # there is nothing to carry on from
             raise
-        files.commit(draft, target)
-        shutil.rmtree(target / sharding.PARTS)
-        (target / ".lock").unlink()
-    print("\n".join(lines), flush=True)
+        world.first(lambda: _commit(draft, target))
+    world.say("\n".join(lines))

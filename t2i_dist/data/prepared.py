@@ -1,5 +1,7 @@
 """A prepared set on disk, read at random. docs/formats.md describes the files."""
 
+__lazy_modules__ = ["t2i_dist.data.images", "t2i_dist.text.encoders"]  # few sets need them
+
 import json
 import os
 import re
@@ -8,17 +10,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, TypedDict
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, NotRequired, TypedDict
 
 import imagecodecs
 import numpy as np
 from pydantic import TypeAdapter
 
 from t2i_dist import formats
+from t2i_dist.data.images import Frame, conform
 from t2i_dist.data.shape import Shape
 from t2i_dist.errors import UserError
-from t2i_dist.runtime import files
+from t2i_dist.runtime import files, hardware
+from t2i_dist.text.base import TextEncoder
+from t2i_dist.text.encoders import by_spec
 from t2i_dist.text.features import Features
 
 MANIFEST = "manifest.json"
@@ -47,6 +52,7 @@ STRINGS = "text/captions.bin"
 FEATURES = "text/features.bin"
 STRING_CHECKSUMS = "checksums/captions.bin"
 FEATURE_CHECKSUMS = "checksums/features.bin"
+TARS = "tars"  # for a set in place, a link to the folder of the user's tars
 FILE_NAME = re.compile(r"[a-z]+/[\w-]+\.[a-z]+")
 BEFORE_FITS = {"fit": "crop", "background": "#ffffff"}  # what format 1 did to every image
 CURE = "Copy the prepared set again, or remove it and run `t2i-dist prepare`."
@@ -60,6 +66,15 @@ def checksums_name(split: str) -> str:
     return f"checksums/{split}.bin"
 
 
+def buckets_name(split: str) -> str:
+    return f"index/{split}-buckets.bin"
+
+
+class Tar(TypedDict):
+    name: str
+    bytes: int
+
+
 class SplitEntry(TypedDict):
     count: int
     shards: list[str]
@@ -70,7 +85,7 @@ class Manifest(TypedDict):
     height: int
     width: int
     channels: int
-    fit: Literal["auto", "crop", "pad"]
+    fit: Literal["auto", "crop", "pad", "buckets"]
     background: str  # as #rrggbb
     classes: list[str]
     labelled: bool  # every sample has a label
@@ -78,6 +93,8 @@ class Manifest(TypedDict):
     text_encoder: dict[str, Any]  # a TextSpec
     splits: dict[str, SplitEntry]
     files: dict[str, files.Seal]
+    buckets: NotRequired[list[list[int]]]  # the height and width of each
+    tars: NotRequired[list[Tar]]  # of a set in place
 
 
 _MANIFEST, _SHAPE = TypeAdapter(Manifest), TypeAdapter(Shape)
@@ -102,6 +119,11 @@ def checksum(record: bytes | memoryview, number: int) -> int:
     return imagecodecs.deflate_crc32(record, (number + 1) & 0xFFFFFFFF)
 
 
+def token(picture: bytes) -> bytes:
+    """Stands for a picture in a user's tar, whose number is not known when it is first read."""
+    return checksum(picture, 0).to_bytes(4)
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     files.write_json(folder / MANIFEST, {**manifest, "checksum": files.fingerprint(manifest)})
 
@@ -119,7 +141,7 @@ def read_manifest(folder: Path) -> tuple[Manifest, dict[str, Any]]:
         upgraded = BEFORE_FITS | formats.upgrade("set", stored, path)
         manifest = _MANIFEST.validate_python(upgraded, strict=True)
         _SHAPE.validate_python({**manifest, "text": manifest["text_encoder"]})
-        has_checksums = "checksum" in stored or FEATURE_CHECKSUMS in manifest["files"]
+        has_checksums = "checksum" in stored or STRING_CHECKSUMS in manifest["files"]
         if has_checksums and stored.pop("checksum") != files.fingerprint(stored):
             raise ValueError
         _check_consistent(manifest)
@@ -131,7 +153,12 @@ def read_manifest(folder: Path) -> tuple[Manifest, dict[str, Any]]:
 def _check_consistent(manifest: Manifest) -> None:
     """Raises KeyError or ValueError. It is all that guards a manifest of format 1."""
     sizes = {name: seal["bytes"] for name, seal in manifest["files"].items()}
-    needed = {LISTS, CAPTIONS, STRINGS, FEATURES}
+    needed = {LISTS, CAPTIONS, STRINGS} | (set() if STRING_CHECKSUMS in sizes else {FEATURES})
+    for tar in manifest.get("tars", ()):
+        if {"/", ".."} & set(PurePosixPath(tar["name"]).parts):
+            raise ValueError
+    for height, width in manifest.get("buckets", ()):
+        _SHAPE.validate_python({"height": height, "width": width, "channels": 1})
     for split in SPLITS:
         count, shards = (entry := manifest["splits"][split])["count"], entry["shards"]
         if sizes[index_name(split)] != count * SAMPLE.itemsize or shards != sorted(set(shards)):
@@ -174,6 +201,20 @@ class Prepared:
         self.classes = self.shape.classes
         self.row_bytes = 2 * self.shape.text.width  # of the text features
         self.train, self.test = (Split(self, name) for name in SPLITS)
+        self.buckets = [(h, w) for h, w in self.manifest.get("buckets", [self.shape.sides])]
+        self.in_place = "tars" in self.manifest
+        self.stores_features = FEATURES in self.manifest["files"]
+        self._encoding = threading.Lock()
+        for tar in self.manifest.get("tars", ()):
+            seal = files.Seal(bytes=tar["bytes"], sha256="")
+            if problem := files.damage(folder / TARS / tar["name"], seal, read=False):
+                raise UserError(f"{problem}. {self._cure(TARS)}")
+
+    def _cure(self, name: str) -> str:
+        if not name.startswith(TARS):
+            return CURE
+        link = self.folder / TARS
+        return f"Restore the tars, point the link {link} at them, or prepare the set again."
 
     def check(self, names: Sequence[str], *, read: bool = True) -> None:
         """Compare whole files with the manifest. Each is hashed only once."""
@@ -202,8 +243,10 @@ class Prepared:
         elif self.index(checksums, CHECKSUM)[numbers].tolist() != list(
             map(checksum, records, numbers.tolist())
         ):
-            self.check([name], read=False)
-            raise UserError(f"{self.folder / name} is damaged (a record's checksum fails). {CURE}")
+            self.check([name] if name in self.manifest["files"] else [], read=False)
+            raise UserError(
+                f"{self.folder / name} is damaged (a record's checksum fails). {self._cure(name)}"
+            )
 
     @property
     def lists(self) -> np.ndarray:
@@ -259,6 +302,19 @@ class Prepared:
 
     def features(self, numbers: np.ndarray) -> list[Features]:
         distinct, places = np.unique(numbers, return_inverse=True)
+        found = self._read(distinct) if self.stores_features else self._encode(distinct)
+        return [found[place] for place in places]
+
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        return by_spec(self.shape.text)(hardware.default_device(int(os.getenv("LOCAL_RANK", 0))))
+
+    def _encode(self, numbers: np.ndarray) -> list[Features]:
+        with self._encoding:  # the loader has several threads
+            tokens = [self._encoder.tokenize(caption)[0] for caption in self.strings(numbers)]
+            return self._encoder.features(tokens)
+
+    def _read(self, distinct: np.ndarray) -> list[Features]:
         entries = self.captions[distinct]
         spans = read_spans(
             self.folder / FEATURES,
@@ -266,10 +322,8 @@ class Prepared:
             entries["rows"] * self.row_bytes,
         )
         self.check_records(FEATURES, FEATURE_CHECKSUMS, distinct, spans)
-        found = [
-            np.frombuffer(span, np.float16).reshape(-1, self.shape.text.width) for span in spans
-        ]
-        return [found[place] for place in places]
+        width = self.shape.text.width
+        return [np.frombuffer(span, np.float16).reshape(-1, width) for span in spans]
 
 
 @dataclass(frozen=True)
@@ -280,8 +334,10 @@ class Split:
     def __len__(self) -> int:
         return self.data.manifest["splits"][self.name]["count"]
 
-    @property
+    @cached_property
     def shards(self) -> list[str]:
+        if self.data.in_place:
+            return [f"{TARS}/{tar['name']}" for tar in self.data.manifest["tars"]]
         return self.data.manifest["splits"][self.name]["shards"]
 
     @property
@@ -292,21 +348,48 @@ class Split:
         """The number of each sample's first caption: for a labelled image, its bare label."""
         return self.data.lists[self.samples["first"][rows]]
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 [rows, H, W, C]."""
-        samples, checksums = self.samples[rows], checksums_name(self.name)
-        sides, channels = self.data.shape.sides, self.data.shape.channels
+    @cached_property
+    def buckets(self) -> np.ndarray:
+        """Each sample's, as a number in `data.buckets`."""
+        if "buckets" not in self.data.manifest:
+            return np.broadcast_to(np.uint8(0), len(self))
+        return self.data.index(buckets_name(self.name), np.dtype("u1"))
+
+    @cached_property
+    def bucket_sizes(self) -> list[int]:
+        return [int(np.count_nonzero(self.buckets == n)) for n in range(len(self.data.buckets))]
+
+    def own_images(self, rows: np.ndarray) -> np.ndarray:
+        """At their own shape. The rows must be of one bucket."""
+        return self.images(rows, self.data.buckets[self.buckets[rows[0]]])
+
+    def images(self, rows: np.ndarray, sides: tuple[int, int] | None = None) -> np.ndarray:
+        """uint8 [rows, H, W, C]. By default, the images of all buckets take the set's size."""
+        data, samples, checksums = self.data, self.samples[rows], checksums_name(self.name)
+        sides, channels = sides or data.shape.sides, data.shape.channels
         pixels = np.empty((len(rows), *sides, channels), np.uint8)
+        as_stored = np.array([own == sides and not data.in_place for own in data.buckets])
+        as_stored = as_stored[self.buckets[rows]].tolist()
         targets = pixels[..., 0] if channels == 1 else pixels
         for shard in np.unique(samples["shard"]):
-            path = self.data.folder / self.shards[shard]
+            path = data.folder / self.shards[shard]
             places = np.flatnonzero(samples["shard"] == shard)
             spans = read_spans(path, samples["offset"][places], samples["length"][places])
-            if checksums in self.data.manifest["files"]:
-                self.data.check_records(self.shards[shard], checksums, rows[places], spans)
+            if checksums in data.manifest["files"]:
+                records = map(token, spans) if data.in_place else spans
+                data.check_records(self.shards[shard], checksums, rows[places], records)
             try:
                 for place, span in zip(places.tolist(), spans, strict=True):
-                    targets[place] = imagecodecs.png_decode(span)
+                    if as_stored[place]:
+                        targets[place] = imagecodecs.png_decode(span)
+                    else:
+                        pixels[place] = conform(span, self._frame(sides)).pixels
             except (imagecodecs.PngError, ValueError):  # format 1 relies on the PNG's own CRCs
                 raise UserError(f"{path} is damaged (an image cannot be read). {CURE}") from None
         return pixels
+
+    def _frame(self, sides: tuple[int, int]) -> Frame:
+        manifest = self.data.manifest
+        red, green, blue = bytes.fromhex(manifest["background"][1:])
+        fit = "auto" if manifest["fit"] == "buckets" else manifest["fit"]
+        return Frame(sides, manifest["channels"], fit, (red, green, blue), hurried=True)

@@ -1,7 +1,7 @@
 """The first half of `prepare`: records become WebDataset tars, a resumable part at a time."""
 
-import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
@@ -9,24 +9,22 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from t2i_dist import formats
-from t2i_dist.data import prepared
-from t2i_dist.data.decoding import BadImage
-from t2i_dist.data.images import Frame, conform, encode_png
-from t2i_dist.data.readers import Record, Source
+from t2i_dist.data import conforming, prepared
+from t2i_dist.data.conforming import VANISHES, Item
+from t2i_dist.data.images import Frame
+from t2i_dist.data.readers import Source
 from t2i_dist.data.readers.source import MASK
 from t2i_dist.data.shard_writer import ShardWriter
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, hardware, progress
-from t2i_dist.runtime.chunks import ahead
+from t2i_dist.runtime.world import World
 
 PARTS = f"parts-{formats.VERSION}"  # so that no release carries on from another's
 RECORDS_A_PART = 10_000
 PIXEL_BYTES_A_PART = 256 << 20
-RECORDS_A_TASK, BYTES_A_TASK = 32, 8 << 20
 TEST_SHARE = 0.05
 MOST_SKIPPED = 0.25  # more than this share points to a wrong source, and not to a few bad files
 FEWEST_TO_JUDGE = 20
-VANISHES = "it vanishes on the background; choose another colour with --background"
 
 
 class Entry(NamedTuple):
@@ -38,10 +36,12 @@ class Entry(NamedTuple):
     captions: tuple[str, ...]
     from_folder: bool
     is_padded: bool
-    stored: str  # a hash of the PNG; empty for a copy, which has none
+    stored: str  # a hash of its pixels; empty for a copy, which has none
     offset: int = 0
     length: int = 0
     checksum: int = 0
+    bucket: int = 0
+    tar: int | None = None  # the number of the user's own, for a set in place
 
     @property
     def split(self) -> str:
@@ -54,16 +54,6 @@ class Part(TypedDict):
     shards: dict[str, files.Seal]
     entries: list[Entry]
     skipped: list[tuple[str, str]]  # name and reason
-
-
-class _Encoded(NamedTuple):
-    png: bytes
-    digest: bytes
-    is_padded: bool
-
-
-type _Item = tuple[int, Record, _Encoded | str]
-"""A record's number in the source, the record, and its PNG or the reason to skip it."""
 
 
 def shard_name(split: str, number: int) -> str:
@@ -79,30 +69,6 @@ def finished_parts(folder: Path) -> Iterator[Part]:
 def split_by_content(digest: bytes, test_share: float) -> str:
     """A picture stays in its split, whatever joins the set. A larger share only adds to test."""
     return "test" if int.from_bytes(digest[:6]) < test_share * 2**48 else "train"
-
-
-def _encode(record: Record, frame: Frame) -> _Encoded | str:
-    if record.fault:
-        return record.fault
-    try:
-        image = conform(record.image, frame)
-    except BadImage as error:
-        return str(error)
-    if image.vanishes:
-        return VANISHES
-    return _Encoded(encode_png(image.pixels), image.digest, image.is_padded)
-
-
-def _tasks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
-    """Groups for the worker threads, which are cut short if their images' bytes are large."""
-    task, size = [], 0
-    for item in records:
-        task.append(item)
-        size += len(image) if isinstance(image := item[1].image, bytes) else 0
-        if len(task) == RECORDS_A_TASK or size > BYTES_A_TASK:
-            yield task
-            task, size = [], 0
-    yield task
 
 
 class _Sharder:
@@ -124,71 +90,63 @@ class _Sharder:
         self.done += len(part["entries"]) + len(part["skipped"])
         self.failed += sum(reason != MASK for _, reason in part["skipped"])
 
-    def write_part(self, items: Iterable[_Item]) -> Part:
+    def write_part(self, items: Iterable[Item]) -> Part:
         part = Part(shards={}, entries=[], skipped=[])
         writers: dict[str, ShardWriter] = {}
         with ExitStack() as stack:
-            for place, record, image in items:
-                if isinstance(image, str):
-                    part["skipped"].append((record.name, image))
+            for number, item in enumerate(items, self.done):
+                if item.fault:
+                    part["skipped"].append((item.name, item.fault))
                     continue
-                split = self._split(record, image.digest)
-                key = f"{split}/{image.digest.hex()}"
-                said = record.name, key, record.label, record.captions, record.from_folder
+                split = self._split(item)
+                key = f"{split}/{item.digest}"
+                said = item.name, key, item.label, item.captions, item.from_folder, item.is_padded
                 if key in self.keys:
-                    part["entries"].append(Entry(*said, image.is_padded, ""))
+                    part["entries"].append(Entry(*said, ""))
                     continue
-                if split not in writers:
+                if not item.place and split not in writers:
                     writer = ShardWriter(self.folder / shard_name(split, self.parts))
                     writers[split] = stack.enter_context(closing(writer))
-                offset = self._write_sample(writers[split], f"{place:09d}", record, image.png)
-                stored = hashlib.sha256(image.png).hexdigest()[:24]
-                where = offset, len(image.png), prepared.checksum(image.png, self.rows[split])
-                part["entries"].append(Entry(*said, image.is_padded, stored, *where))
+                tar, offset, length = item.place or self._write_sample(writers[split], number, item)
+                checksum = prepared.checksum(item.content, self.rows[split])
+                entry = Entry(*said, item.stored, offset, length, checksum, item.bucket, tar)
+                part["entries"].append(entry)
                 self.keys.add(key)
                 self.rows[split] += 1
             for split in sorted(writers):
                 part["shards"][shard_name(split, self.parts)] = writers[split].finish()
         return part
 
-    def _split(self, record: Record, digest: bytes) -> str:
+    def _split(self, item: Item) -> str:
+        digest = bytes.fromhex(item.digest)
         if self.test_share is None:
-            return record.split or split_by_content(digest, TEST_SHARE)
+            return item.split or split_by_content(digest, TEST_SHARE)
         return split_by_content(digest, self.test_share)
 
-    def _write_sample(self, writer: ShardWriter, key: str, record: Record, png: bytes) -> int:
-        offset = writer.add(f"{key}.png", png)
-        if record.label is not None:
-            writer.add(f"{key}.cls", b"%d" % record.label)
-        caption = record.captions[0] if record.captions else self.source.classes[record.label or 0]
+    def _write_sample(self, writer: ShardWriter, number: int, item: Item) -> tuple[None, int, int]:
+        key = f"{number:09d}"
+        offset = writer.add(f"{key}.png", item.content)
+        if item.label is not None:
+            writer.add(f"{key}.cls", b"%d" % item.label)
+        caption = item.captions[0] if item.captions else self.source.classes[item.label or 0]
         writer.add(f"{key}.txt", caption.encode())
-        return offset
+        return None, offset, len(item.content)
 
+    def write(self, items: Iterator[Item], per_part: int) -> None:
+        total = self.source.count
+        with progress.bar("Images", total, "images", initial=self.done) as bar:
+            stream = (item for item in items if bar.update() or True)
+            for first in stream:
+                part = self.write_part(chain([first], islice(stream, per_part - 1)))
+                path = self.folder / PARTS / f"{self.parts:06d}.json"
+                self.count(part)
+                self._check_faults(part)
+                files.write_json(path, part, indent=None)
 
-def write_shards(source: Source, folder: Path, frame: Frame, test_share: float | None) -> None:
-    """Carries on after the parts that `folder` holds. `test_share` overrides a given split."""
-    sharder = _Sharder(source, folder, test_share)
-    pixel_bytes = frame.sides[0] * frame.sides[1] * frame.channels
-    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // pixel_bytes)
-
-    def encode(task: list[tuple[int, Record]]) -> list[_Item]:
-        return [(place, record, _encode(record, frame)) for place, record in task]
-
-    def encoded(done: int) -> Iterator[_Item]:
-        records = islice(enumerate(source.records()), done, None)
-        with progress.bar("Images", source.count, "images", initial=done) as bar:
-            for items in ahead(encode, _tasks(records), hardware.cores()):
-                yield from items
-                bar.update(len(items))
-
-    stream = encoded(sharder.done)
-    for first in stream:
-        part = sharder.write_part(chain([first], islice(stream, per_part - 1)))
-        path = folder / PARTS / f"{sharder.parts:06d}.json"
-        sharder.count(part)
-        done, failed = sharder.done, sharder.failed
+    def _check_faults(self, part: Part) -> None:
+        done, failed = self.done, self.failed
         # A sorted source may hold all of its bad files together, so the whole set is the measure.
-        many = failed > MOST_SKIPPED * max(source.count or done, FEWEST_TO_JUDGE)
+        many = failed > MOST_SKIPPED * max(self.source.count or done, FEWEST_TO_JUDGE)
         faults = [(name, reason) for name, reason in part["skipped"] if reason != MASK]
         if faults and (many or failed == done):
             name, reason = faults[0]
@@ -197,4 +155,36 @@ def write_shards(source: Source, folder: Path, frame: Frame, test_share: float |
                 f"{failed:,} of the first {done:,} samples cannot be used, such as {name}: "
                 f"{reason}.{cure}"
             )
-        files.write_json(path, part, indent=None)
+
+
+def write_shards(
+    source: Source,
+    folder: Path,
+    frame: Frame,
+    test_share: float | None,
+    world: World,
+    in_place: bool = False,
+) -> None:
+    """A collective, which carries on after the parts that `folder` holds.
+
+    `test_share` overrides a given split.
+    """
+    scratch, finished = folder / PARTS / "items", folder / PARTS / "sharded"
+    pixel_bytes = frame.sides[0] * frame.sides[1] * frame.channels
+    per_part = min(RECORDS_A_PART, PIXEL_BYTES_A_PART // (1 if in_place else pixel_bytes))
+
+    def write() -> None:
+        sharder = _Sharder(source, folder, test_share)
+        if world.size > 1:
+            items: Iterator[Item] = islice(conforming.collected(scratch), sharder.done, None)
+        else:
+            records = islice(source.records(), sharder.done, None)
+            items = conforming.conformed(records, frame, in_place, hardware.cores())
+        sharder.write(items, per_part)
+        files.write(finished, b"")
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    if not world.first(finished.exists):
+        if world.size > 1:
+            conforming.share_out(source, frame, in_place, scratch, world)
+        world.first(write)

@@ -10,7 +10,7 @@ from t2i_dist.data.prepared import Split
 
 
 class ImageStore(Protocol):
-    """Arrays of one shape and type. A store may mirror images in `locate` or in `to_input`."""
+    """Arrays of one type, and one shape a bucket. It may mirror in `locate` or in `to_input`."""
 
     def __len__(self) -> int: ...
 
@@ -18,14 +18,14 @@ class ImageStore(Protocol):
         """The places in the store of these rows of the split."""
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        """[N, H, W, C], as stored. It may be called from several threads."""
+        """[N, H, W, C], as stored, of one bucket. It may be called from several threads."""
 
     def to_input(self, stored: Tensor, flips: Tensor) -> Tensor:
         """To float [N, C, H, W] in channels-last memory, on the device, with no sync."""
 
 
 class Shards:
-    """The pixels in a prepared set's own shards."""
+    """The pixels in a prepared set's own shards, or in the user's tars."""
 
     def __init__(self, split: Split, flip: bool) -> None:
         self.split, self.flip = split, flip
@@ -37,7 +37,7 @@ class Shards:
         return rows
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        return self.split.images(places)
+        return self.split.own_images(places)
 
     def to_input(self, stored: Tensor, flips: Tensor) -> Tensor:
         if self.flip:

@@ -76,10 +76,17 @@ class Account:
         kept, captioned = self.kept, self.captions.total() - self.captions[0]
         suffixes = ", ".join(name for name, _ in self.ignored.most_common(4))
         mean = sum(count * images for count, images in self.captions.items()) / max(1, captioned)
+        sizes = zip(data.buckets, data.train.bucket_sizes, strict=True)
+        shapes = ", ".join(f"{count:,} of {w}×{h}" for (h, w), count in sizes if count)
         lines = [
             (
                 True,
                 f"Kept {kept['train']:,} training and {kept['test']:,} test images, {data.shape}.",
+            ),
+            (len(data.buckets) > 1, f"Buckets: {shapes}."),
+            (
+                data.in_place,
+                f"No picture was copied, so the source must stay: {out / prepared.TARS}",
             ),
             (
                 not kept["test"],
@@ -124,10 +131,13 @@ def write_sheet(data: prepared.Prepared) -> None:
     samples = data.train.samples[rows]
     picks = (order.uniform(places, 0, "caption") * samples["captions"]).astype(np.int64)
     captions = data.strings(data.lists[samples["first"] + picks])
-    cells = [(text, [image]) for text, image in zip(captions, data.train.images(rows), strict=True)]
+    images = (data.train.own_images(row)[0] for row in rows[:, None])
+    cells = [(text, [image]) for text, image in zip(captions, images, strict=True)]
     columns = [pictures.grid(cells[n : n + SHEET_ROWS]) for n in range(0, len(cells), SHEET_ROWS)]
     lefts = np.cumsum([0, *(column.width + SHEET_GUTTER for column in columns)]).tolist()
-    sheet = Image.new("RGB", (lefts.pop() - SHEET_GUTTER, columns[0].height), "lightgrey")
+    sheet = Image.new(
+        "RGB", (lefts.pop() - SHEET_GUTTER, max(c.height for c in columns)), "lightgrey"
+    )
     for left, column in zip(lefts, columns, strict=True):
         sheet.paste(column, (left, 0))
     files.write(data.folder / SHEET, pictures.png(sheet))

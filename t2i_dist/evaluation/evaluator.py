@@ -13,7 +13,8 @@ from t2i_dist.data.prepared import Prepared
 from t2i_dist.errors import SharedError, UserError
 from t2i_dist.evaluation import classifier, metrics, neighbours, networks, passes
 from t2i_dist.evaluation.passes import Rows
-from t2i_dist.evaluation.subjects import Real, Subject
+from t2i_dist.evaluation.subjects import Generated, Real, Reconstructed, Subject
+from t2i_dist.methods.latent import Latent
 from t2i_dist.runtime import hardware, weights
 from t2i_dist.runtime.world import World
 
@@ -36,6 +37,7 @@ class Score(TypedDict):
     chance: NotRequired[float]  # what ignoring the prompt would get
     test: NotRequired[float]  # the classifier's accuracy on the test images
     real: float | None  # the same score for real images
+    autoencoder: NotRequired[float]  # for those images, through a latent model's autoencoder
     network: str
     images: int
     real_images: int  # as many as `images`, or 0
@@ -219,6 +221,10 @@ def evaluate(
         if not counts["match"] and options.metrics:
             raise SharedError("The metric match needs images with the captions of test images.")
     reference = measured[test] if test else made
+    limit, limited = None, [m for m in chosen if m in COMPARING and baselines[m]]
+    if limited and isinstance(subject, Generated) and isinstance(subject.pipeline.method, Latent):
+        decoded = Reconstructed(training[0], subject.pipeline, subject.pipeline.method)
+        limit = measure(decoded, decoded.count, limited)
 
     judge = classifier.design(data.shape.channels).name if data else ""
     network_of = {"inception": inception, "classifier": f"classifier {judge}"}
@@ -239,6 +245,8 @@ def evaluate(
                 test_images=test.count if test and name in (*COMPARING, *CLASSIFIER_SCORES) else 0,
                 set=data.folder.resolve().name if data else None,
             )
+            if limit and name in limited:
+                scores[name]["autoencoder"] = limit.score(name, count, reference)[0]
             if spread:
                 scores[name]["std"] = spread[0]
     if data and test and "match" in scores:

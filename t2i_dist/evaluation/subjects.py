@@ -9,9 +9,12 @@ from torch import Tensor
 from t2i_dist import seeds
 from t2i_dist.config import Sampling
 from t2i_dist.data import order
+from t2i_dist.data.batch import to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.errors import UserError
 from t2i_dist.inference.pipeline import Pipeline, image_seeds
+from t2i_dist.methods.latent import Latent
+from t2i_dist.runtime import hardware
 
 LOOKED_AT = 200_000  # samples, when classes are evened out
 
@@ -75,6 +78,22 @@ class Real:
         return self.split.data.strings(self.split.first_captions(self.rows[rows]))
 
 
+class Reconstructed(Real):
+    """Real images through a latent model's autoencoder, which no model on it can better."""
+
+    def __init__(self, real: Real, pipeline: Pipeline, method: Latent) -> None:
+        vars(self).update(vars(real))
+        self.pipeline, self.method, self.batch_size = pipeline, method, pipeline.batch_size
+        codec = method.teacher.state_dict().values()
+        own = [pipeline.metadata.spec.model_dump()["teacher"]["model"], pipeline.bf16]
+        self.key = [*real.key, own, [float(tensor.double().sum()) for tensor in codec]]
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        images = to_signed(super().pixels(rows).to(self.pipeline.device))
+        with hardware.autocast(images.device, self.pipeline.bf16):
+            return to_pixels(self.method.reconstruct(images))
+
+
 class Generated:
     """The model's images for the first captions of the test images that it is compared with."""
 
@@ -91,7 +110,8 @@ class Generated:
             )
         shape.text.require(data.shape.text, "The model", str(data.folder))
         rows = asked_rows(data, count)
-        self.pipeline, self.data, self.sampling = pipeline, data, sampling
+        self.pipeline, self.data = pipeline, data
+        self.sampling = sampling.model_copy(update={"size": None})  # the set's
         self.count, self.batch_size = count, pipeline.batch_size
         self.labels = asked_split(data).samples["label"][rows]
         self.numbers = asked_split(data).first_captions(rows)

@@ -127,6 +127,15 @@ def table(scores: Mapping[str, Score]) -> str:
         for name in {s["set"] for s in scores.values()}
         if name
     ]
+    limits = [
+        f"{TITLES[name]} {number(name, score['autoencoder'])}"
+        for name, score in scores.items()
+        if "autoencoder" in score
+    ]
+    if limits:
+        lines.append(
+            f"The autoencoder's limit, from its copies of real images: {', '.join(limits)}."
+        )
     if match := scores.get("match"):
         lines.append(f"Ignoring the captions would match {match['chance']:.2%}.")
     if judge(scores):

@@ -1,5 +1,6 @@
 """From a model file and prompts to images."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from t2i_dist.text.features import Features, Text, padded_length
 MAX_IMAGES = 10_000_000
 
 type OneSeed = int | torch.Generator | None
+type Setting = float | tuple[int, int] | None
 type Seed = OneSeed | Sequence[OneSeed]
 
 
@@ -80,32 +82,37 @@ class Pipeline:
         seed: Seed = 0,
         *,
         negative: str = "",
-        **settings: float | None,
+        **settings: Setting,
     ) -> list[Image.Image]:
         """An image for each prompt. Repeat a prompt to get several different images of it.
 
         The `seed` is a number, a `torch.Generator`, None for torch's global generator, or a list
         with one of those for each prompt.
 
-        The `settings` are `steps`, `guidance` and `discriminator_guidance`, and default to the
-        recipe's. Guidance steers away from `negative`.
+        The `settings` are `steps`, `guidance`, `discriminator_guidance` and `size` (a side, or the
+        width and the height), and default to the recipe's. Guidance steers away from `negative`.
         """
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         batches = self.stream(listed, seed, self.sampling(settings, negative), negative)
         return [pictures.to_pil(pixels) for batch in batches for pixels in batch]
 
-    def sampling(self, settings: Mapping[str, float | None], negative: str = "") -> Sampling:
+    def sampling(self, settings: Mapping[str, Setting], negative: str = "") -> Sampling:
         """The model's defaults with these changes. One that would be ignored is an error."""
         defaults = self.metadata.spec.sample.model_dump()
         asked = {**settings, "negative": negative or None}
+        if isinstance(side := asked.get("size"), int):
+            asked["size"] = side, side
+        defaults["size"] = defaults["size"] or self.metadata.spec.shape.sides[::-1]
         changes = {k: v for k, v in asked.items() if v is not None and v != defaults.get(k)}
         if unknown := [name for name in changes if name not in self.method.sampler_options]:
             takes = ", ".join(self.method.sampler_options) or "no sampler setting"
+            fixed = " Its networks draw one fixed shape; a transformer's draw any."
             raise UserError(
                 f"A {self.metadata.recipe} model has no setting `{unknown[0]}`. It takes {takes}."
+                + fixed * (unknown[0] == "size")
             )
         changes.pop("negative", None)
-        sampling = validate(Sampling, defaults | changes)
+        sampling = validate(Sampling, self.metadata.spec.sample.model_dump() | changes)
         if negative and sampling.guidance == 1:
             raise UserError("A negative prompt acts through guidance. Set the guidance above 1.")
         return sampling
@@ -120,8 +127,11 @@ class Pipeline:
             prompt_cache.check(prompt)
         numbers = image_seeds(prompts, seed)
         [against] = self.prompts.features([negative])
-        for start in range(0, len(prompts), self.batch_size):
-            rows = slice(start, start + self.batch_size)
+        at_once = self.batch_size
+        if sampling.size:
+            at_once = hardware.inference_batch(self.device, math.prod(sampling.size))
+        for start in range(0, len(prompts), at_once):
+            rows = slice(start, start + at_once)
             pixels = self.draw(
                 self.prompts.features(prompts[rows]), numbers[rows], sampling, against
             )

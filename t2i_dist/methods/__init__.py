@@ -1,6 +1,6 @@
 """One file for each way of learning: its networks and its losses. samplers.py has the solvers."""
 
-from t2i_dist.methods.autoencoding import Autoencoding
+from t2i_dist.methods.autoencoding import Autoencoding, Pretrained
 from t2i_dist.methods.base import Method
 from t2i_dist.methods.distill import Distill
 from t2i_dist.methods.flow import Flow
@@ -14,6 +14,7 @@ METHODS: dict[str, type[Method]] = {
     "gan": Gan,
     "score": Score,
     "autoencoder": Autoencoding,
+    "pretrained": Pretrained,
     "latent": Latent,
     "distill": Distill,
     "guide": Guide,

@@ -1,4 +1,4 @@
-"""A KL autoencoder, whose latents the `latent` method then learns to generate."""
+"""KL autoencoders, whose latents the `latent` method then learns to generate."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.models.autoencoder import Autoencoder, AutoencoderSettings
 from t2i_dist.models.codec import Codec
+from t2i_dist.models.pretrained_codec import PretrainedCodec, PretrainedSettings
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
@@ -50,3 +51,15 @@ class Autoencoding(Method):
             "An autoencoder makes no images from text. Its reconstructions are in its samples/.\n"
             "Build on it with `t2i-dist train --config latent-diffusion teacher=RUN`."
         )
+
+
+class Pretrained(Method):
+    """Stands for someone else's autoencoder. It has no weights of its own, and never trains."""
+
+    Settings = PretrainedSettings
+    trains = generates = False
+
+    def __init__(self, settings: PretrainedSettings, shape: Shape, teacher: None) -> None:
+        super().__init__()
+        self.codec: Codec = PretrainedCodec(settings, shape.channels)
+        self.phases = []

@@ -35,11 +35,17 @@ class Method(nn.Module):
     teachers: ClassVar[tuple[str, ...]] = ()  # the methods that it can build on
     shares_teachers_data: ClassVar[bool] = True  # or else the teacher may be from any set
     training_only: ClassVar[tuple[str, ...]] = ()  # parts that the model file leaves out
+    trains: ClassVar[bool] = True
     generates: ClassVar[bool] = True
-    sampler_options: ClassVar[tuple[str, ...]] = ("steps", "guidance", "negative")
+    sampler_options: tuple[str, ...] = ("steps", "guidance", "negative")
 
     phases: list[Phase]
     encode: Callable[[Tensor], Tensor] | None = None  # if set, batches hold its results
+
+    @classmethod
+    def takes_any_size(cls, values: Mapping[str, Any]) -> bool:
+        """Whether it can train on buckets and draw other shapes, with these `model.*` settings."""
+        return False
 
     @classmethod
     def uses_resnet(cls, values: Mapping[str, Any]) -> bool:

@@ -4,14 +4,15 @@ The backbone predicts the clean image, and the velocity (x - image) / t follows 
 network need not then carry the noise through its layers (Li and He, "Back to Basics").
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, cast
 
 from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling, Section, Weight, suggest, validate
+from t2i_dist.config import Sampling, Section, Weight, Whole, suggest, validate
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods import samplers
@@ -20,8 +21,9 @@ from t2i_dist.methods.samplers import Denoiser
 from t2i_dist.models import perception
 from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.backbones import BACKBONES
+from t2i_dist.models.layers import Sides
 from t2i_dist.models.perception import Perceive
-from t2i_dist.models.text_reader import Conditioned, Conditioning, TextReader
+from t2i_dist.models.text_reader import Conditioned, Conditioning
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
@@ -37,6 +39,9 @@ class FlowSettings(BackboneSettings):
     # Training times are sigmoid(time_mean + time_std · normal); a higher mean is more noise.
     time_mean: float = 0.6
     time_std: Annotated[float, Field(gt=0)] = 0.9
+    # Neighbouring values average noise away. So unless this is 0, the noise in training and
+    # sampling is scaled by the side of the backbone's input over this one (Esser et al., 2024).
+    unshifted_side: Whole = 0
     # Of a loss on a frozen ResNet's features of the predicted image. It favours detail that the eye
     # sees over detail that only counts in pixels.
     perceptual_weight: Weight = 0.0
@@ -83,13 +88,18 @@ class Flow(Method):
         least, most = PERCEIVED_SIDES
         height, width = (min(most, max(least, side)) for side in shape.sides)
         self.perceived_sides = height, width
-        reader = TextReader(settings.text_width, shape, gain=0.1)
-        self.denoiser = Conditioned(reader, BACKBONES[settings.backbone](settings, shape))
+        kind = BACKBONES[settings.backbone]
+        self.denoiser = Conditioned(kind.reader(settings, shape), kind(settings, shape))
+        self.sampler_options = (*self.sampler_options, *["size"] * kind.any_size)
         self.phases = [Phase("denoiser", self.loss)]
 
     @property
     def backbone(self) -> Backbone:
         return cast(Backbone, self.denoiser.network)
+
+    @classmethod
+    def takes_any_size(cls, values: Mapping[str, Any]) -> bool:
+        return BACKBONES[values["backbone"]].any_size
 
     @classmethod
     def uses_resnet(cls, values: Mapping[str, Any]) -> bool:
@@ -105,11 +115,21 @@ class Flow(Method):
         super().calibrate(batch)
         self.backbone.mean.copy_(batch.images.double().mean((0, 2, 3))[:, None, None])
 
-    def times(self, noise: Noise) -> Tensor:
-        return (self.settings.time_mean + self.settings.time_std * noise.normal()).sigmoid()
+    def shift(self, sides: Sequence[int]) -> float:
+        unshifted = self.settings.unshifted_side
+        return math.sqrt(math.prod(sides)) / unshifted if unshifted else 1
+
+    def times(self, noise: Noise, sides: Sequence[int] | None = None) -> Tensor:
+        mean = self.settings.time_mean + math.log(self.shift(sides or self.shape.sides))
+        return (mean + self.settings.time_std * noise.normal()).sigmoid()
+
+    def drawn_sides(self, sampling: Sampling) -> Sides:
+        """Of what the backbone is given."""
+        return sampling.size[::-1] if sampling.size else self.shape.sides
 
     def loss(self, batch: Batch) -> Losses:
-        conditioning, time = self.condition(batch.text), self.times(batch.noise)
+        conditioning = self.condition(batch.text)
+        time = self.times(batch.noise, batch.images.shape[2:])
         clean = self.denoiser(add_noise(batch.images, time, batch.noise), time, conditioning)
         losses = {"flow": velocity_error(clean, batch.images, time)}
         if weight := self.settings.perceptual_weight:
@@ -133,8 +153,9 @@ class Flow(Method):
 
     def solve(self, denoise: Denoiser, noise: Noise, sampling: Sampling) -> Tensor:
         """A `temperature` a little above 1 gives back the variety that guidance takes."""
-        start = sampling.temperature * noise.image(*self.shape.image)
-        return samplers.adams_bashforth(denoise, start, sampling.steps)
+        sides = self.drawn_sides(sampling)
+        start = sampling.temperature * noise.image(self.shape.channels, *sides)
+        return samplers.SOLVERS[sampling.solver](denoise, start, sampling.steps, self.shift(sides))
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         return self.solve(self.guided(text, negative, sampling), noise, sampling)

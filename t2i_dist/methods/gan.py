@@ -125,7 +125,7 @@ class Gan(Method):
         return values["projected"]
 
     def take_resnet(self, perceive: Perceive) -> None:
-        self.discriminator.perceive = perceive  # type: ignore[assignment]
+        self.discriminator.perceive = perceive
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)

@@ -8,10 +8,11 @@ from torch import Tensor
 from t2i_dist.config import Sampling
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
-from t2i_dist.methods.autoencoding import Autoencoding
+from t2i_dist.methods.autoencoding import Autoencoding, Pretrained
 from t2i_dist.methods.base import Losses, Shape
 from t2i_dist.methods.flow import Flow, FlowSettings
 from t2i_dist.models.codec import Codec
+from t2i_dist.models.layers import Sides
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
@@ -19,18 +20,21 @@ DEVIATION = 0.7  # of the normalised latents: about that of pixels, so the same 
 
 
 class Latent(Flow):
-    teachers = ("autoencoder",)
+    teachers = ("autoencoder", "pretrained")
     training_only = ("teacher.autoencoder.encoder",)
     shares_teachers_data = False
     bound = torch.inf
 
-    def __init__(self, settings: FlowSettings, shape: Shape, teacher: Autoencoding) -> None:
+    def __init__(
+        self, settings: FlowSettings, shape: Shape, teacher: Autoencoding | Pretrained
+    ) -> None:
         if settings.perceptual_weight:
             raise UserError("model.perceptual_weight is for pixels, and not for latents.")
         super().__init__(settings, teacher.codec.latent_shape(shape), None)
-        self.teacher, self.sides = teacher, shape.sides
+        self.teacher, self.pixels = teacher, shape
         self.encode = self.codec.encode
-        self.denoiser.register_buffer("latent_mean", torch.zeros(self.shape.image))
+        each = () if self.backbone.any_size else self.shape.image
+        self.denoiser.register_buffer("latent_mean", torch.zeros(each))
         self.denoiser.register_buffer("latent_scale", torch.ones(()))
 
     @property
@@ -38,23 +42,34 @@ class Latent(Flow):
         return self.teacher.codec
 
     @property
-    def _statistics(self) -> tuple[Tensor, Tensor]:
+    def statistics(self) -> tuple[Tensor, Tensor]:
         return self.denoiser.get_buffer("latent_mean"), self.denoiser.get_buffer("latent_scale")
 
     def _normalised(self, batch: Batch) -> Batch:
-        mean, scale = self._statistics
+        mean, scale = self.statistics
         return replace(batch, images=(batch.images - mean) * scale)
 
     def calibrate(self, batch: Batch) -> None:
-        mean, scale = self._statistics
-        mean.copy_(batch.images.double().mean(0))
+        mean, scale = self.statistics
+        mean.copy_(batch.images.double().mean(0 if mean.dim() else None))
         scale.copy_(DEVIATION / (batch.images - mean).double().std().clamp(min=1e-3))
         super().calibrate(self._normalised(batch))
 
     def loss(self, batch: Batch) -> Losses:
         return super().loss(self._normalised(batch))
 
+    def _pixels(self, sampling: Sampling) -> Shape:
+        width, height = sampling.size or self.pixels.sides[::-1]
+        return replace(self.pixels, height=height, width=width)
+
+    def drawn_sides(self, sampling: Sampling) -> Sides:
+        return self.codec.latent_shape(self._pixels(sampling)).sides
+
+    def reconstruct(self, images: Tensor) -> Tensor:
+        """The best that it could draw them."""
+        return self.codec.decode(self.codec.encode(images), self.pixels.sides)
+
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        mean, scale = self._statistics
+        mean, scale = self.statistics
         latents = super().sample(text, negative, noise, sampling)
-        return self.codec.decode(latents / scale + mean, self.sides)
+        return self.codec.decode(latents / scale + mean, self._pixels(sampling).sides)

@@ -25,6 +25,8 @@ def classifier_free(conditional: Denoiser, negative: Denoiser, sampling: Samplin
         clean = conditional(x, time)
         # A step gets the share of guidance that its stretch of time has in the interval.
         share = (min(last, time + half) - max(first, time - half)) / (2 * half)
+        if sampling.solver == "euler":
+            share = float(first <= time <= last)
         if sampling.guidance == 1 or share <= 0:
             return clean
         return clean.lerp(negative(x, time), (1 - sampling.guidance) * share)
@@ -32,14 +34,30 @@ def classifier_free(conditional: Denoiser, negative: Denoiser, sampling: Samplin
     return denoise
 
 
-def adams_bashforth(denoise: Denoiser, x: Tensor, steps: int) -> Tensor:
+def shifted[T: (float, Tensor)](time: T, shift: float) -> T:
+    """The time at which the noise is `shift` times as strong, beside the image."""
+    return time if shift == 1 else shift * time / (1 + (shift - 1) * time)
+
+
+def adams_bashforth(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1) -> Tensor:
     """Solves the flow's ODE from t = 1 to 0, to second order, with one call a step."""
-    previous = None
-    for time, following in pairwise(1 - step / steps for step in range(steps + 1)):
-        velocity = (x - denoise(x, time)) / time
-        slope = velocity if previous is None else previous.lerp(velocity, 1.5)
-        x, previous = x + (following - time) * slope, velocity
+    previous, before = None, 1.0
+    for time, following in pairwise(shifted(1 - n / steps, shift) for n in range(steps + 1)):
+        velocity, stride = (x - denoise(x, time)) / time, following - time
+        slope = velocity if previous is None else previous.lerp(velocity, 1 + stride / before / 2)
+        x, previous, before = x + stride * slope, velocity, stride
     return x
+
+
+def euler(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1) -> Tensor:
+    """To first order, at the times of diffusers' `FlowMatchEulerDiscreteScheduler`."""
+    grid = torch.linspace(1, shifted(1e-3, shift), steps, dtype=torch.float64).tolist()
+    for time, following in pairwise([*(shifted(each, shift) for each in grid), 0]):
+        x = denoise(x, time).lerp(x, following / time)
+    return x
+
+
+SOLVERS = {"adams": adams_bashforth, "euler": euler}
 
 
 def euler_maruyama(

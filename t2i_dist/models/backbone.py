@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from t2i_dist.config import Section, Width
 from t2i_dist.data.shape import Shape
-from t2i_dist.models.text_reader import Conditioning
+from t2i_dist.models.text_reader import Conditioning, Reader, TextReader
 
 
 class BackboneSettings(Section):
@@ -19,18 +19,25 @@ class BackboneSettings(Section):
 class Backbone(nn.Module):
     """Predicts the clean image. Subclasses are built as `Backbone(settings, shape)`.
 
-    Any module in it can ask two things of the engine, by attributes of its own:
+    Any module in it can ask three things of the engine, by attributes of its own:
     `muon_weights` names those of its parameters that Muon trains, each as a matrix
     [first dimension, the rest]; `zero3_leaf = True` has ZeRO stage 3 gather all the parameters
-    below it at once, for a `forward` that uses its children's weights directly.
+    below it at once, for a `forward` that uses its children's weights directly; and if it has
+    `recompute`, the trainer sets that when memory is short, for activation checkpointing.
     """
 
     Settings: ClassVar[type[BackboneSettings]] = BackboneSettings
+    any_size: ClassVar[bool] = False  # it takes other heights and widths than it was built for
     mean: Tensor  # [C, 1, 1]: the data's, which the method sets. It is the best first guess
 
     def __init__(self, settings: BackboneSettings, shape: Shape) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(shape.channels, 1, 1))
+
+    @classmethod
+    def reader(cls, settings: BackboneSettings, shape: Shape) -> Reader:
+        """What makes its conditioning."""
+        return TextReader(settings.text_width, shape, gain=0.1)
 
     def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """[B, C, H, W] from the same shape, and times [B] from 0 (clean) to 1 (pure noise)."""

@@ -5,6 +5,7 @@ It helps to train, and is in no checkpoint or model file. No score uses it.
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -35,6 +36,7 @@ class Perception(nn.Module):
         network.eval()
         self.stem = nn.Sequential(fold(network.conv1, network.bn1), network.maxpool, network.relu)
         self.stages = nn.ModuleList([network.layer1, network.layer2, network.layer3])
+        block: Any
         for block in (block for stage in self.stages for block in stage.children()):
             block.conv1, block.conv2 = fold(block.conv1, block.bn1), fold(block.conv2, block.bn2)
             block.bn1 = block.bn2 = nn.Identity()

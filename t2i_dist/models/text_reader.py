@@ -117,10 +117,27 @@ class PooledReader(nn.Module):
         return Conditioning(summary, summary[:, None], text.mask[:, :1], None)
 
 
+class LinearReader(nn.Module):
+    """An affine map of each token, for a backbone that does all of its own reading."""
+
+    def __init__(self, width: int, text: TextSpec) -> None:
+        super().__init__()
+        self.standardise, self.narrow = Standardise(text), Linear(text.width, width)
+
+    def forward(self, text: Text) -> Conditioning:
+        tokens, mask = self.standardise.tokens(text)
+        context = self.narrow(tokens)
+        summary = (context * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return Conditioning(summary, context, mask, None)
+
+
+type Reader = TextReader | PooledReader | LinearReader
+
+
 class Conditioned(nn.Module):
     """A network and its reader, trained as one. The reader runs once, and the network often."""
 
-    def __init__(self, reader: TextReader | PooledReader, network: nn.Module) -> None:
+    def __init__(self, reader: Reader, network: nn.Module) -> None:
         super().__init__()
         self.reader, self.network = reader, network
 

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -21,10 +21,14 @@ from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
 from t2i_dist.runs import layout
+from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
 KEY = "t2i_dist"
+DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"}
+DTYPES |= {torch.uint8: "U8", torch.bool: "BOOL"}
 # Building a model may allocate this many times the file's numbers, plus this many, since the
 # file leaves out the networks that only training needs.
 BUILD_FACTOR, BUILD_ALLOWANCE = 4, 2**28
@@ -87,11 +91,43 @@ class _AllocationLimit(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class Lazy(Mapping[str, Tensor]):
+    """Tensors that are made whenever they are asked for, so that only one is held at a time."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self.makers = makers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.makers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.makers)
+
+    def __len__(self) -> int:
+        return len(self.makers)
+
+
+def averaged(saved: Checkpoint, shapes: Mapping[str, torch.Size]) -> Lazy:
+    """A checkpoint's EMA. Buffers that have no average are taken as they are."""
+    stored = saved.lengths
+
+    def read(name: str) -> Tensor:
+        kind = "average" if f"average/{name}" in stored else "weights"
+        return saved.read(f"{kind}/{name}", 0, shapes[name].numel()).view(shapes[name])
+
+    return Lazy({name: partial(read, name) for name in shapes})
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
 def _tensor_hash(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
+    for name in sorted(tensors):
+        tensor = tensors[name]
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_bytes_of(tensor))
     return digest.hexdigest()
 
 
@@ -121,18 +157,34 @@ class ModelFile:
         return method
 
     def save(self, path: Path) -> None:
-        tensors = {f"weights.{name}": value.contiguous() for name, value in self.weights.items()}
+        makers: dict[str, Callable[[], Tensor]] = {
+            f"weights.{name}": partial(self.weights.__getitem__, name) for name in self.weights
+        }
         for number, prompt in enumerate(self.metadata.prompts):
-            tensors[f"prompts.{number}"] = torch.tensor(self.prompts[prompt])
+            makers[f"prompts.{number}"] = partial(torch.tensor, self.prompts[prompt])
         header = self.metadata.model_dump(mode="json", exclude={"data_dir"})
         header["format_version"] = formats.VERSION
-        write(path, header, tensors)
+        write(path, header, Lazy(makers))
 
 
-def write(path: Path, header: formats.Header, tensors: dict[str, Tensor]) -> None:
-    """The header gets one checksum, of itself and of the tensors."""
+def write(path: Path, header: formats.Header, tensors: Mapping[str, Tensor]) -> None:
+    """The header gets one checksum, of itself and of the tensors.
+
+    safetensors' own writer needs all tensors at once, which may be more than a rank should hold.
+    """
     checked = header | {"sha256": files.fingerprint([header, _tensor_hash(tensors)])}
-    files.write(path, safetensors.torch.save(tensors, {KEY: json.dumps(checked)}))
+    kinds = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    names = sorted(kinds, key=lambda name: (-kinds[name][0].itemsize, name))  # so all are aligned
+    index: dict[str, Any] = {"__metadata__": {KEY: json.dumps(checked)}}
+    start = 0
+    for name in names:
+        dtype, shape = kinds[name]
+        span = start, (start := start + dtype.itemsize * shape.numel())
+        index[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    contents = (_bytes_of(tensors[name]) for name in names)
+    files.write(path, chain([len(text).to_bytes(8, "little"), text], contents))
 
 
 def misfit(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str | None:
@@ -144,7 +196,7 @@ def misfit(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str | 
     return None
 
 
-def exported(method: Method, state: Mapping[str, Any]) -> dict[str, Any]:
+def exported[V](method: Method, state: Mapping[str, V]) -> dict[str, V]:
     """The entries of a state dict that belong in the model file."""
     left_out = tuple(
         f"{owner}.{part}.".lstrip(".")

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from t2i_dist.config import Config
 from t2i_dist.data import order
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
+from t2i_dist.errors import UserError
+from t2i_dist.methods.autoencoding import Autoencoding
+from t2i_dist.runs import model_file
 
 type Settings = dict[str, Any]  # by dotted key
 
@@ -20,9 +25,10 @@ DIGIT_MID_TONES = 0.2  # the share of pixels that MNIST stays under, and Fashion
 # Memorising starts after a number of steps that grows in proportion to the set's size.
 MOST_EPOCHS = {"diffusion": 100, "dcgan": 100}
 FEWEST_STEPS = 200
+TOKENS = {"transformer": 64, "transformer-256": 256}
 # Settings of the convolutional discriminator alone. Giving one asks for that discriminator.
-CONVOLUTIONAL = ("discriminator_hidden", "discriminator_norm", "lean", "head", "group")
-CONVOLUTIONAL += ("instance_noise", "feature_weight", "text")
+CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "group"}
+CONVOLUTIONAL |= {"instance_noise", "feature_weight", "text"}
 
 
 def looks_like_digits(data: Prepared) -> bool:
@@ -78,9 +84,26 @@ def _dcgan(shape: Shape) -> Settings:
 FOR_PICTURES = {"diffusion": _diffusion, "dcgan": _dcgan}
 
 
-def choose(config: Config, data: Prepared, given: Collection[str]) -> Settings:
+def _transformer(config: Config, data: Prepared) -> Settings:
+    """The patch that gives about as many tokens as the recipe is sized for."""
+    shape = data.shape
+    with suppress(UserError):  # the preflight reports it
+        if (
+            config.teacher
+            and not (teacher := model_file.read(Path(config.teacher)).method()).generates
+        ):
+            shape = cast(Autoencoding, teacher).codec.latent_shape(shape)
+    patch = math.sqrt(shape.pixels / TOKENS[config.origin or ""])
+    return {"model.patch": 2 ** min(5, max(0, round(math.log2(patch))))}
+
+
+def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
     """What takes the shipped recipe's place. The keys that the user has `given` still win."""
-    preset = config.preset
+    if config.origin in TOKENS:
+        return _transformer(config, Prepared(folder))
+    if config.origin not in FOR_PICTURES:
+        return {}
+    preset, data = config.preset, Prepared(folder)
     if preset == "auto":
         own = any(f"model.{name}" in given for name in CONVOLUTIONAL)
         own |= config.model.get("backbone", "unet") != "unet"

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from t2i_dist.config import Config, flatten, suggest, validate
-from t2i_dist.data.prepared import MANIFEST, Prepared
+from t2i_dist.data.prepared import MANIFEST
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
-from t2i_dist.runs import model_file, presets
+from t2i_dist.runs import autoencoders, model_file, presets
 from t2i_dist.runs.checkpoint import stored_config
 
 RECIPES = Path(__file__).parents[1] / "configs"
@@ -97,7 +97,23 @@ def _nest(*layers: dict[str, Any]) -> dict[str, Any]:
 
 def _same_recipe(stored: dict[str, Any], config: Config) -> bool:
     name = "origin" if stored.get("origin") else "recipe"
-    return (stored[name], stored["method"]) == (getattr(config, name), config.method)
+    methods = (config.method, "latent") if _is_transformer(config) else (config.method,)
+    return stored[name] == getattr(config, name) and stored["method"] in methods
+
+
+def _is_transformer(config: Config) -> bool:
+    return config.method == "flow" and config.model.get("backbone") == "transformer"
+
+
+def _latents(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The transformer and `latent-diffusion` take the set's autoencoder, unless given another."""
+    path = Path(config.data.dir, autoencoders.FILE)
+    if config.method != "latent" and ("method" in given or not _is_transformer(config)):
+        return {}
+    if config.teacher:
+        return {"method": "latent"}
+    own = {"method": "latent", "teacher": str(path), "data.dir": config.data.dir}
+    return own if path.is_file() else {}
 
 
 def _stated(given: dict[str, Any]) -> dict[str, Any]:
@@ -134,27 +150,29 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
         raise UserError("Give train.minutes or train.steps, and not both.")
     recipe = given.get("recipe", path.stem)
     names = {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
-    values = _nest(names, shipped, given)
-    config = validate(Config, values)
+    config = validate(Config, _nest(names, shipped, given))
+    latents = _latents(config, given)
     if (stored := stored_config(Path(config.run.dir))) and _same_recipe(stored, config):
+        has_sets_own = Path(str(stored.get("teacher"))).name == autoencoders.FILE  # which may move
         with suppress(UserError):  # then the plain settings' own fault, or change, is reported
-            return parse(_nest(flatten(stored), names, _stated(given)))
-    if origin in presets.FOR_PICTURES and Path(config.data.dir, MANIFEST).is_file():
-        chosen = presets.choose(config, Prepared(Path(config.data.dir)), given)
-        values = _nest(names, shipped, chosen, _inherited(config), _stated(given))
-    return parse(values)
+            own = latents if has_sets_own else {}
+            return parse(_nest(flatten(stored), names, own, _stated(given)))
+    config, chosen = validate(Config, _nest(names, shipped, latents, given)), {}
+    if Path(config.data.dir, MANIFEST).is_file():
+        chosen = presets.choose(config, Path(config.data.dir), given)
+    return parse(_nest(names, shipped, latents, chosen, _inherited(config), _stated(given)))
 
 
 def parse(values: object) -> Config:
     """Check a whole config, and fill in every default, the method's included."""
     config = validate(Config, values)
-    if config.method not in METHODS:
-        hint = suggest(config.method, list(METHODS))
+    if config.method not in (known := [name for name, kind in METHODS.items() if kind.trains]):
+        hint = suggest(config.method, known)
         raise UserError(f"There is no method {config.method}. {hint}")
     method = METHODS[config.method]
     if method.teachers and not config.teacher:
         raise UserError(
-            f"{config.recipe} builds on a run of the method {' or '.join(method.teachers)}. "
+            f"{config.recipe} builds on a run of the method {method.teachers[0]}. "
             "Train one, and name its folder with teacher=RUN."
         )
     if config.teacher and not method.teachers:

@@ -21,6 +21,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
 
 
+def own_cores() -> int:
+    """This rank's share, where the node's ranks may all use all of its cores."""
+    return min(cores(), max(1, (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", 1))))
+
+
 def default_device(local_rank: int = 0) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")

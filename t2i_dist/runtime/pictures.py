@@ -28,8 +28,9 @@ def png(image: Image.Image) -> bytes:
 
 def grid(rows: Sequence[Row]) -> Image.Image:
     """Each row's images to the right of its caption. Small images are enlarged, unsmoothed."""
-    sides = rows[0][1][0].shape[:2]
-    cell, cell_width = (side * -(-SMALLEST_CELL // sides[0]) for side in sides)
+    sides = np.max([images[0].shape[:2] for _, images in rows], 0).tolist()
+    zoom = -(-SMALLEST_CELL // sides[0])
+    cell, cell_width = (zoom * side for side in sides)
     font = ImageFont.load_default(12)
     captions = [
         textwrap.wrap(caption, LINE_CHARACTERS, max_lines=cell // LINE_HEIGHT, placeholder="...")
@@ -47,6 +48,6 @@ def grid(rows: Sequence[Row]) -> Image.Image:
             height = top + (cell - len(lines) * LINE_HEIGHT) // 2 + place * LINE_HEIGHT
             pen.text((2 * GAP, height), line, "black", font)
         for column, pixels in enumerate(images):
-            enlarged = to_pil(pixels).resize((cell_width, cell), Image.Resampling.NEAREST)
+            enlarged = to_pil(pixels.repeat(zoom, 0).repeat(zoom, 1))
             sheet.paste(enlarged, (margin + column * across, top))
     return sheet

@@ -35,6 +35,7 @@ class World:
     # Gloo on the hosts, so that agreeing on something never waits for a GPU.
     control: dist.ProcessGroup | None = None
     store: dist.Store | None = None
+    background: dist.ProcessGroup | None = None  # as `control`, for one other thread
 
     @property
     def leads(self) -> bool:
@@ -85,13 +86,13 @@ class World:
         return cast(T, self.gather(result)[0])
 
 
-def _connect(backend: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
-    """Start the default group, and return a second one for the hosts."""
+def _connect(backend: str, store: dist.Store, rank: int, size: int) -> list[Any]:
+    """Start the default group, and return two more for the hosts."""
     try:
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=CONNECTING
         )
-        control: Any = dist.new_group(backend="gloo", timeout=CONNECTING)
+        hosts: list[Any] = [dist.new_group(backend="gloo", timeout=CONNECTING) for _ in range(2)]
     except RuntimeError as error:
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
         raise UserError(
@@ -99,14 +100,14 @@ def _connect(backend: str, store: dist.Store, rank: int, size: int) -> dist.Proc
             f"{str(error).splitlines()[0]}\n"
             "Let the nodes reach each other on any port, or set GLOO_SOCKET_IFNAME."
         ) from None
-    cast(dist.ProcessGroup, dist.group.WORLD).set_timeout(PATIENCE)
-    control.set_timeout(PATIENCE)
+    for group in (cast(dist.ProcessGroup, dist.group.WORLD), *hosts):
+        group.set_timeout(PATIENCE)
     # DeepSpeed makes a group of its own, with these defaults. NCCL's 10 minutes would cut
     # engine.timeout short, and name no rank.
     vars(dist.distributed_c10d).update(
         default_pg_timeout=PATIENCE, default_pg_nccl_timeout=PATIENCE
     )
-    return control
+    return hosts
 
 
 @cache
@@ -125,7 +126,8 @@ def _start() -> World:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(dist.destroy_process_group)
         return World(device)
-    return World(device, rank, size, _connect(backend, store, rank, size), store)
+    control, background = _connect(backend, store, rank, size)
+    return World(device, rank, size, control, store, background)
 
 
 def _leave(world: World) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -10,6 +11,8 @@ from pydantic import Field
 
 from t2i_dist.errors import UserError
 from t2i_dist.text.features import Features
+
+TOKENS_A_BATCH = {"cpu": 2048, "cuda": 65536}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,12 @@ class TextEncoder:
     spec: ClassVar[TextSpec]
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.tokens_a_batch = device, TOKENS_A_BATCH[device.type]
+
+    @classmethod
+    def download(cls) -> Path | None:
+        """Where its weights are, if it has any."""
+        return None
 
     def tokenize(self, caption: str) -> tuple[list[int], bool]:
         """The tokens, and whether the end was cut. Even "" has one beyond its start marks."""
@@ -53,3 +61,22 @@ class TextEncoder:
         if not self.spec.pooled:
             found = [np.vstack([rows.mean(0, np.float32), rows]) for rows in found]
         return [rows.astype(np.float16, copy=False) for rows in found]
+
+
+class PretrainedEncoder(TextEncoder):
+    """A family of encoders, of which the user names one. Its spec's name is `KIND:IDENTITY`."""
+
+    kind: ClassVar[str]
+
+    @classmethod
+    def describe(cls, identity: str) -> TextSpec | None:
+        """From the model's configs alone. None if it is not of this family."""
+        raise NotImplementedError
+
+    @classmethod
+    def member(cls, spec: TextSpec) -> "type[PretrainedEncoder]":
+        return type(cls.__name__, (cls,), {"spec": spec})
+
+    @classmethod
+    def identity(cls) -> str:
+        return cls.spec.name.partition(":")[2]

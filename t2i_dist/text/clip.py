@@ -4,6 +4,7 @@ open_clip takes seconds to import, so only building a tower does that.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from t2i_dist.text.tree import Tree, batches
 # top, supplies the meaning of the whole.
 TOKEN_BLOCK = 6
 CLIP = TextSpec(f"ViT-B-32-quickgelu/openai/block-{TOKEN_BLOCK}", 512, 77, True, start_marks=1)
-TOKENS_A_BATCH = {"cpu": 2048, "cuda": 65536}
 QUICK_GELU = 1.702  # it is x · sigmoid(1.702 x), or silu(1.702 x) / 1.702
 
 
@@ -63,6 +63,10 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
 class Clip(TextEncoder):
     spec = CLIP
 
+    @classmethod
+    def download(cls) -> Path:
+        return weights.CLIP.path()
+
     def __init__(self, device: torch.device) -> None:
         from open_clip import SimpleTokenizer
         from open_clip.layers import QuickGELU
@@ -83,7 +87,7 @@ class Clip(TextEncoder):
     @torch.inference_mode()
     def encode(self, tokens: Sequence[list[int]]) -> list[Features]:
         found: dict[int, Features] = {}
-        for places in batches(tokens, TOKENS_A_BATCH[self.device.type]):
+        for places in batches(tokens, self.tokens_a_batch):
             padded = self._run(Tree.of([tokens[place] for place in places], self.device))
             for place, rows in zip(places, padded.cpu().numpy(), strict=True):
                 found[place] = rows[: 1 + len(tokens[place])].copy()

@@ -5,10 +5,13 @@ Captions that begin alike can therefore share the work, up to where they part.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from t2i_dist.runtime.chunks import groups
 
 
 class Tree(NamedTuple):
@@ -49,3 +52,10 @@ def batches(captions: Sequence[Sequence[int]], most: int) -> Iterator[list[int]]
         batch.append(place)
     if batch:
         yield batch
+
+
+def by_length(captions: Sequence[Sequence[int]], most: int) -> Iterator[list[int]]:
+    """The captions' places, in batches of one length, which need no padding."""
+    ordered = sorted(range(len(captions)), key=lambda place: len(captions[place]))
+    for length, places in groupby(ordered, key=lambda place: len(captions[place])):
+        yield from groups(places, max(1, most // length))

@@ -44,7 +44,7 @@ def _prune(run: Path, step: int, keep: int) -> None:
 def save(
     run: Path, fragments: Mapping[str, Fragment], progress: Progress, keep: int, world: World
 ) -> None:
-    """Each rank writes its fragments; then rank 0 adds the manifest, and renames the folder."""
+    """Each rank writes its flat fragments; rank 0 adds the manifest, and renames the folder."""
     folder = run / layout.CHECKPOINTS / layout.step_name(progress["step"])
     draft = world.gather(files.draft_of(folder))[0]
     shard = draft / f"rank-{world.rank:05d}.safetensors"
@@ -57,10 +57,7 @@ def save(
 
     try:
         with world.together():
-            tensors = {
-                f"{name}@{start}": values.detach().flatten().to("cpu", copy=True)
-                for name, (start, values) in fragments.items()
-            }
+            tensors = {f"{name}@{start}": values for name, (start, values) in fragments.items()}
             files.write(shard, safetensors.torch.save(tensors))
             seal = files.seal(shard)
         shards = dict(world.gather((shard.name, seal)))

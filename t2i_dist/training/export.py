@@ -1,6 +1,7 @@
 """A run's EMA weights as a model file."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -17,13 +18,15 @@ from t2i_dist.training.inputs import Inputs
 def to_model_file(
     config: Config, inputs: Inputs, method: Method, averaged: Mapping[str, Tensor], step: int
 ) -> ModelFile:
+    """It holds no copy of the weights, which are on the host."""
     data = inputs.data
     taught = inputs.teacher.weights if inputs.teacher else {}
-    state = {f"teacher.{name}": tensor for name, tensor in taught.items()} | dict(averaged)
-    weights = {k: v.to("cpu", copy=True) for k, v in model_file.exported(method, state).items()}
+    makers = {f"teacher.{name}": partial(taught.__getitem__, name) for name in taught}
+    makers |= {name: partial(averaged.__getitem__, name) for name in averaged}
+    weights = model_file.Lazy(model_file.exported(method, makers))
     numbers = np.array([EMPTY_CAPTION, *showcase(data)[0]])
-    shown = zip(data.strings(numbers), data.features(numbers), strict=True)
-    prompts = {text: features for text, features in shown if text in ("", *data.classes)}
+    numbers = numbers[[text in ("", *data.classes) for text in data.strings(numbers)]]
+    prompts = dict(zip(data.strings(numbers), data.features(numbers), strict=True))
     metadata = Metadata(
         recipe=config.recipe,
         spec=inputs.spec,

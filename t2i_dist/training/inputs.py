@@ -51,7 +51,7 @@ def read_teacher(config: Config) -> ModelFile:
     if kind not in wanted:
         raise UserError(
             f"The teacher {run} is a run of {teacher.metadata.recipe} (method {kind}), "
-            f"and {config.recipe} needs the method {' or '.join(wanted)}."
+            f"and {config.recipe} needs the method {wanted[0]}."
         )
     teacher.method()  # its weights must fit its description
     return teacher

@@ -58,7 +58,7 @@ def _finish_without_steps(
             world.say(f"{problem}. The model is whole; more steps would start from {start.step:,}.")
         return
     with closing(Trainer(config, inputs, saved, world)) as trainer:
-        saving.export_model(trainer, steps)
+        world.first(lambda: saving.write_model(trainer, steps))
     world.first(lambda: _record(config, inputs))
     world.say(f"Wrote {folder / layout.MODEL} from the checkpoint at step {steps:,}.")
     if start.progress and (length := length_of(start.progress)) != steps:
@@ -130,13 +130,18 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
     world.first(lambda: _record(config, inputs))
     _announce(trainer, start)
     if start.step:  # a job may have died between a checkpoint and its model file
-        saving.export_model(trainer, start.step, start.model_from)
+        world.first(lambda: saving.write_model(trainer, start.step, start.model_from))
     signals.listen()
     seconds = start.progress["seconds"] if start.progress else 0.0
-    with closing(trainer), closing(Monitor(config, world, start.step, seconds)) as monitor:
+    saver = saving.Saver(
+        trainer, start.progress and start.progress["first_steps"], start.model_from
+    )
+    monitor = Monitor(config, world, start.step, seconds, trainer.peak)
+    with closing(trainer), closing(monitor), closing(saver):
         try:
-            stops = run_steps(trainer, monitor, start)
+            stops = run_steps(trainer, monitor, saver, start)
         except Diverged as error:
+            saver.wait()
             raise SharedError(f"{error}\n{_advice_after_divergence(config)}") from None
         finally:
             if monitor.step:
@@ -179,5 +184,6 @@ def train(config: Config, world: World) -> Stops:
             raise
         raise UserError(
             "Out of memory. Lower train.micro_batch, which keeps the global batch as it is.\n"
-            "If that does not help, set data.stream=true, or raise engine.zero_stage."
+            "If that does not help, raise engine.zero_stage, or set data.stream=true or, for a "
+            "transformer, engine.recompute=true."
         ) from None

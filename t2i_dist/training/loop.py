@@ -1,13 +1,12 @@
 """The training loop."""
 
 import signal
-from functools import partial
 
 from t2i_dist.config import Config
 from t2i_dist.runtime import watchdog
-from t2i_dist.training import saving
 from t2i_dist.training.health import Health
 from t2i_dist.training.monitor import Monitor
+from t2i_dist.training.saving import Saver
 from t2i_dist.training.start import Start
 from t2i_dist.training.stopping import Timers
 from t2i_dist.training.trainer import Trainer
@@ -23,15 +22,14 @@ def rate(config: Config, step: int) -> float:
     return min(rise, 1, fall)
 
 
-def run_steps(trainer: Trainer, monitor: Monitor, start: Start) -> Stops:
+def run_steps(trainer: Trainer, monitor: Monitor, saver: Saver, start: Start) -> Stops:
     """From the step after the start's. Returns the signals that stopped the run early."""
     config, validator, before = trainer.config, Validator(trainer), start.progress
     health = Health(monitor.tell, before["first_loss"] if before else None)
-    first_steps = before["first_steps"] if before else None
-    write = partial(saving.save, trainer, first_steps=first_steps, model_from=start.model_from)
     timers = Timers(config.checkpoint.minutes, trainer.world)
     steps = range(start.step + 1, config.train.steps + 1)
-    for step, feed in zip(steps, trainer.loader.feeds(steps, trainer.plan.rows), strict=True):
+    feeds = monitor.timed(trainer.loader.feeds(steps, trainer.plan.rows))
+    for step, feed in zip(steps, feeds, strict=True):
         monitor.record(step, trainer.step(step, feed, rate(config, step)))
         watchdog.step_done()
 
@@ -41,13 +39,16 @@ def run_steps(trainer: Trainer, monitor: Monitor, start: Start) -> Stops:
         save = forced or asked.save or step % config.checkpoint.every == 0 or "scores" in due
         if save or due or asked.log or step % config.log.every == 0:
             health.check(monitor.flush(step), save, forced)
+            saver.poll()
             timers.logged()
-        if save and (forced or not health.spiking):
+        if save := save and (forced or not health.spiking):
             validator.check_variety(step)
-            write(step, monitor.seconds, first_loss=health.first_loss)
+            saver.save(step, monitor.seconds, health.first_loss)
             timers.saved()
+        if forced or "scores" in due:
+            saver.wait()
         if due and not asked.signals:
-            validator.validate(step, monitor)
+            validator.validate(step, monitor, saved=save)
         if save or "samples" in due:
             monitor.restart_clock()
         if asked.signals and not last:

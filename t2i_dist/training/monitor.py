@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -21,8 +21,14 @@ SECONDS = "time/training_seconds"
 
 
 class Monitor:
-    def __init__(self, config: Config, world: World, step: int, seconds: float) -> None:
-        """`step` and `seconds` are what the run has behind it."""
+    def __init__(
+        self, config: Config, world: World, step: int, seconds: float, peak: float | None
+    ) -> None:
+        """`step` and `seconds` are what the run has behind it.
+
+        `peak` is the images a second that the GPUs' peak FLOP/s would give, where that is known.
+        """
+        self.peak, self.waited = peak, 0.0
         self.config, self.world, self.folder = config, world, Path(config.run.dir)
         self.events = None
         if world.leads:
@@ -36,6 +42,14 @@ class Monitor:
 
     def record(self, step: int, metrics: Mapping[str, Tensor]) -> None:
         self.waiting += [(step, name, value) for name, value in metrics.items()]
+
+    def timed[T](self, feeds: Iterable[T]) -> Iterator[T]:
+        """The same, with the wait for each counted."""
+        began = time.perf_counter()
+        for feed in feeds:
+            self.waited += time.perf_counter() - began
+            yield feed
+            began = time.perf_counter()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self.events:
@@ -68,6 +82,10 @@ class Monitor:
             step,
             {"speed/images_per_second": speed, "memory/gib": memory / 2**30, SECONDS: self.seconds},
         )
+        waited, self.waited = max(self.world.gather(self.waited)), 0.0
+        self.scalars(step, {"time/share_waiting_for_data": waited / elapsed})
+        if self.peak:
+            self.scalars(step, {"speed/share_of_peak_flops": speed / self.peak})
         self.bar.set_postfix(losses, refresh=False)
         self.bar.update(step - self.step)
         self.step = step

@@ -22,6 +22,7 @@ WORTH_COMPILING = {"cpu": 5e11, "cuda": 2e13}
 # On a GPU it also saves about a millisecond a step, in kernels that are too small to fill it.
 STEPS_WORTH_COMPILING = 60_000
 STEPS_WORTH_CAPTURING = 200  # capturing and checking cost about as much as this many steps save
+FEWEST_AT_ONCE = 16  # samples; a smaller micro-batch costs more than recomputing does
 TINY_SHARE = 128 * 28**2  # pixels a step, under which a GPU only waits for its host
 
 
@@ -31,6 +32,7 @@ class Plan:
     bf16: bool
     compile: bool
     graph: bool  # steps are replayed as CUDA graphs
+    recompute: bool  # activations are made again in the backward pass
     parts: list[range]  # this rank's rows of the global batch, a range for each micro-batch
     weights: list[float]  # of each part's mean loss, given that DeepSpeed averages over ranks
 
@@ -44,6 +46,7 @@ class Plan:
             f"ZeRO stage {self.stage}, {'bf16' if self.bf16 else 'fp32'}"
             + ", compiled" * self.compile
             + ", as a CUDA graph" * self.graph
+            + ", recomputing activations" * self.recompute
             + f", {len(self.parts)} micro-batches a step" * (len(self.parts) > 1)
         )
 
@@ -97,17 +100,41 @@ def _captures(config: Config, world: World, stage: int) -> bool:
     return able and config.engine.graph
 
 
-def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
+def _room(device: torch.device) -> float:
+    if device.type == "cuda":
+        return GPU_ACTIVATIONS * torch.cuda.get_device_properties(device).total_memory
+    return CPU_ACTIVATIONS
+
+
+def _recomputes(config: Config, world: World, bytes_a_sample: float) -> bool:
+    if config.engine.recompute != "auto":
+        return config.engine.recompute
+    wanted = FEWEST_AT_ONCE if config.train.micro_batch == "auto" else config.train.micro_batch
+    needed = bytes_a_sample * min(wanted, config.train.batch_size / world.size)
+    return any(world.gather(world.device.type == "cuda" and needed > _room(world.device)))
+
+
+def for_method(config: Config, world: World, method: Method, probe: Batch) -> Plan:
+    """It also sets `recompute` in the modules that have it."""
+    bytes_a_sample = activation_bytes(method, probe)
+    able = [module for module in method.modules() if hasattr(module, "recompute")]
+    if not (able and _recomputes(config, world, bytes_a_sample)):
+        return make(config, world, bytes_a_sample)
+    for module in able:
+        module.recompute = True  # type: ignore[assignment]
+    kept = activation_bytes(method, probe) + bytes_a_sample / 8  # and the block at work
+    return make(config, world, bytes_a_sample, kept)
+
+
+def make(config: Config, world: World, bytes_a_sample: float, kept: float | None = None) -> Plan:
+    """`kept` are those of the bytes that stay, if the others are recomputed."""
     device, batch = world.device, config.train.batch_size
     stage = config.engine.zero_stage
     if stage == "auto":
         stage = 0 if world.size == 1 else 1
     micro_batch = config.train.micro_batch
     if micro_batch == "auto":
-        room: float = CPU_ACTIVATIONS
-        if device.type == "cuda":
-            room = GPU_ACTIVATIONS * torch.cuda.get_device_properties(device).total_memory
-        micro_batch = max(2, int(room / bytes_a_sample))
+        micro_batch = max(2, int(_room(device) / (kept or bytes_a_sample)))
     # Every rank takes as many micro-steps as the others, and none is empty.
     count = min(-(-batch // (world.size * micro_batch)), batch // world.size)
     count = max(world.gather(count))
@@ -115,7 +142,8 @@ def make(config: Config, world: World, bytes_a_sample: float) -> Plan:
     bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     compiles = _compiles(config, world, stage, bf16, bytes_a_sample)
     weights = [len(rows) * world.size / batch for rows in parts]
-    return Plan(stage, bf16, compiles, _captures(config, world, stage), parts, weights)
+    graph = _captures(config, world, stage)
+    return Plan(stage, bf16, compiles, graph, kept is not None, parts, weights)
 
 
 def advice(config: Config, world: World, pixels: int) -> str | None:

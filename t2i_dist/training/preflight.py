@@ -6,11 +6,13 @@ from t2i_dist.config import Config
 from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator
 from t2i_dist.methods import METHODS
+from t2i_dist.models import pretrained_codec
 from t2i_dist.runs import layout
 from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runs.model_file import ModelSpec
 from t2i_dist.runtime import weights
 from t2i_dist.runtime.world import World
+from t2i_dist.text import encoders
 from t2i_dist.training import start
 from t2i_dist.training.inputs import (
     MNIST,
@@ -35,6 +37,18 @@ def check(config: Config, ranks: int) -> Inputs:
     """All that can be checked without the run's folder or its hardware."""
     check_ranks(config, ranks)
     inputs = open_inputs(config)
+    if not METHODS[config.method].takes_any_size(config.model):
+        if len(inputs.data.buckets) > 1:
+            raise UserError(
+                f"{config.data.dir} has buckets, and the networks of {config.recipe} take one "
+                "fixed shape. Train --config transformer, or prepare the set without --fit buckets."
+            )
+        if config.sample.size:
+            raise UserError(f"{config.recipe} draws one fixed shape. Leave sample.size out.")
+    if inputs.teacher and inputs.teacher.metadata.spec.method == "pretrained":
+        pretrained_codec.download(inputs.teacher.metadata.spec.model["identity"])
+    if not inputs.data.stores_features:
+        encoders.by_spec(inputs.data.shape.text).download()
     if METHODS[config.method].uses_resnet(config.model):
         weights.RESNET.path()  # here, as compute nodes are often offline
     if config.evaluate.every:

@@ -1,6 +1,5 @@
 """A run's method with its first weights, and its loader."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,10 @@ from t2i_dist.data.batch import Batch
 from t2i_dist.data.latents import Latents
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Split
+from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
 from t2i_dist.models import perception
-from t2i_dist.runtime import files
+from t2i_dist.runs import autoencoders
 from t2i_dist.runtime.world import World
 from t2i_dist.training.inputs import Inputs, first_weights
 
@@ -54,23 +54,22 @@ def build_method(
     return method
 
 
-def _latents_path(config: Config, inputs: Inputs) -> Path:
-    """In the set's folder, for all runs to share, unless that is read-only."""
-    codec = inputs.teacher_hash or [config.model, config.run.seed]
-    key = files.fingerprint([inputs.data.fingerprint, config.method, codec, config.data.flip])
-    folder = inputs.data.folder if os.access(inputs.data.folder, os.W_OK) else Path(config.run.dir)
-    return folder / f"latents-{key[:16]}.bin"
-
-
 def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
     data, settings, latents = inputs.data, config.data, None
     if method.encode:
-        path = world.first(lambda: _latents_path(config, inputs))
+        codec = inputs.teacher_hash or [config.method, config.model, config.run.seed]
+        where = data, codec, settings.flip, Path(config.run.dir)
+        path = world.first(lambda: autoencoders.latents_path(*where))
         latents = Latents(path, method.encode, data.train, settings.flip, world)
     loader = Loader(
         data.train, settings, config.run.seed, config.train.batch_size, world.device, latents
     )
     with world.together():
+        if settings.stream is False and not loader.can_stay:
+            raise UserError(
+                f"{data.folder} has buckets or no stored text features, so it must stream. "
+                "Leave data.stream=false out."
+            )
         if loader.fits if settings.stream == "auto" else not settings.stream:
             loader.keep_in_memory()
     return loader

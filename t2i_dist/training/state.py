@@ -1,6 +1,5 @@
-"""An engine's state by tensor name: into a checkpoint, out of one, and as whole EMA weights."""
+"""An engine's state by tensor name: into a checkpoint, and out of one."""
 
-import torch
 from torch import Tensor, nn
 
 from t2i_dist.runs.checkpoint import Checkpoint
@@ -45,22 +44,3 @@ def load_sharded(engine: Engine, saved: Checkpoint) -> None:
         for name, tensor in tensors.items():
             start = optimizer.pieces[name].start if name in engine.shapes else 0
             tensor.copy_(saved.read(f"{kind}/{network}.{name}", start, tensor.numel()))
-
-
-def averaged(engine: Engine) -> dict[str, Tensor]:
-    """The whole EMA on the device, by the method's names, with this rank's own buffers.
-
-    A collective. The tensors may be the live ones, so use them before the next step.
-    """
-    whole = average = engine.ema.tensors
-    if engine.plan.stage:
-        sizes = [shape.numel() for shape in engine.shapes.values()]
-        flat = engine.ema.flat.new_zeros(sum(sizes))
-        whole = dict(zip(engine.shapes, flat.split(sizes), strict=True))
-        if owned := engine.owned:
-            places = [piece.within(whole[piece.name]) for piece in owned]
-            torch._foreach_copy_(places, [average[piece.name] for piece in owned])
-        engine.world.add(flat)
-    state = {name: whole[name].view(shape) for name, shape in engine.shapes.items()}
-    state |= {name: average.get(name, buffer) for name, buffer in engine.buffers.items()}
-    return {f"{engine.phase.network}.{name}": tensor for name, tensor in state.items()}

@@ -46,6 +46,7 @@ def _compile[F: Callable[..., Any]](function: F) -> F:
     warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # its own calls
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    torch._dynamo.config.recompile_limit = 64  # shapes, text lengths and sizes of micro-batch
     return torch.compile(function, dynamic=False)  # type: ignore[return-value]
 
 

@@ -13,7 +13,7 @@ from t2i_dist.errors import explain
 from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runtime import graphs, watchdog
 from t2i_dist.runtime.world import World
-from t2i_dist.training import ema, plan, replay, setup, state
+from t2i_dist.training import averaged, ema, flops, plan, replay, setup, state
 from t2i_dist.training.engine import Engine
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.step import DirectStep, Step, StepInput
@@ -39,7 +39,11 @@ class Trainer:
             self.method = setup.build_method(config, inputs, world.device, fresh=not saved)
         self.loader = setup.build_loader(config, inputs, self.method, world)
         probe = self.loader.batch(1, range(PROBE_SAMPLES))
-        self.plan = plan.make(config, world, plan.activation_bytes(self.method, probe))
+        self.peak = None  # images a second, at the GPUs' peak FLOP/s
+        if rate := flops.peak(world.device):
+            self.peak = rate * world.size / flops.per_image(self.method, probe)
+        self.averaged = averaged.hollow_copy(self.method)
+        self.plan = plan.for_method(config, world, self.method, probe)
         self.engines = []
         for phase in self.method.phases:
             network = self.method.get_submodule(phase.network)
@@ -48,6 +52,7 @@ class Trainer:
             self.engines.append(Engine(network, phase, config.optim, self.plan, world))
             if saved:
                 state.load_sharded(self.engines[-1], saved)
+        averaged.attach(self.averaged, self.engines)
         self.run: Step = DirectStep(self.loader, self.engines)
         self.gaps: dict[str, float] = {}  # between the fast step and an eager one
 
@@ -63,7 +68,7 @@ class Trainer:
     def _variants(self, step: int, rate: float) -> list[StepInput]:
         """An input of each kind that the run can meet, with the data of this step."""
         cycle = math.lcm(*(engine.phase.every for engine in self.engines))
-        feeds = [self.loader.example(step, self.plan.rows, n) for n in self.loader.lengths]
+        feeds = list(self.loader.examples(step, self.plan.rows))
         patterns = dict.fromkeys(map(self._due, range(cycle)))
         rates = torch.tensor([rate, 2 * rate])
         return [StepInput(due, rates, feed) for due in patterns for feed in feeds]
@@ -105,10 +110,6 @@ class Trainer:
     def close(self) -> None:
         if isinstance(self.run, replay.ReplayedStep):
             self.run.close()
-
-    def averaged(self) -> dict[str, Tensor]:
-        """Every trained network's EMA, as `state.averaged` gives it. A collective."""
-        return {k: v for engine in self.engines for k, v in state.averaged(engine).items()}
 
 
 def build(config: Config, inputs: Inputs, saved: Checkpoint | None, world: World) -> Trainer:

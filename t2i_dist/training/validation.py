@@ -17,7 +17,7 @@ from t2i_dist.methods.base import Method
 from t2i_dist.runtime import hardware, pictures, watchdog
 from t2i_dist.seeds import ImageNoise
 from t2i_dist.text.features import Text
-from t2i_dist.training import export, health, setup
+from t2i_dist.training import health, saving, setup
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.trainer import Trainer
 
@@ -25,11 +25,12 @@ HELD_OUT_BATCH, HELD_OUT_BATCHES = 64, 4
 
 
 class Validator:
-    """Rank 0 keeps one copy of the model on its device, and loads the EMA into it each time."""
+    """Where the EMA is sharded, all ranks run the model together, and rank 0 logs the results."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.world = trainer, trainer.config, trainer.world
-        self.data = trainer.inputs.data
+        self.data, self.model = trainer.inputs.data, trainer.averaged
+        self.takes_part = self.world.leads or trainer.plan.stage > 0
         has_loss = type(trainer.method).held_out_loss is not Method.held_out_loss
         self.intervals = {
             "held_out": self.config.log.held_out_every if has_loss and len(self.data.test) else 0,
@@ -41,31 +42,30 @@ class Validator:
         last = step == self.config.train.steps
         return [n for n, every in self.intervals.items() if every and (last or step % every == 0)]
 
-    def validate(self, step: int, monitor: Monitor) -> None:
+    def validate(self, step: int, monitor: Monitor, saved: bool) -> None:
         """Log whatever is due at this step. A collective."""
-        due, weights = self.due(step), self.trainer.averaged()
-        with self.world.together(), torch.no_grad():
-            if self.world.leads and due != ["scores"]:
-                self.model.load_state_dict(weights, strict=False)
+        due = self.due(step)
+        if self.takes_part:
+            with torch.no_grad():
                 if "held_out" in due:
                     monitor.scalars(step, self._held_out())
-                if "samples" in due:
-                    monitor.picture(step, pictures.grid(self._preview()))
-        if "scores" in due:
+                rows = self._preview() if "samples" in due else []
+        if "samples" in due:
+            self.world.first(lambda: monitor.picture(step, pictures.grid(rows)))
+        if "scores" in due and saved:
             with watchdog.slow():
-                monitor.scalars(step, self._scores(weights, step))
+                monitor.scalars(step, self._scores(step))
 
     def check_variety(self, step: int) -> None:
         """Stop an adversarial run whose EMA has collapsed: no loss shows that. A collective."""
         if len(self.trainer.method.phases) < 2 or not self.trainer.method.generates:
             return
-        weights = self.trainer.averaged()
+        with torch.no_grad():
+            rows = self._preview() if self.takes_part else []
 
-        @torch.no_grad()
         def collapsed() -> bool:
-            self.model.load_state_dict(weights, strict=False)
-            made = np.concatenate([images for _, images in self._preview()])
-            real = self.data.train.images(showcase(self.data)[1].ravel())
+            made = np.concatenate([images for _, images in rows])
+            real = self.data.train.images(self.shown[1].ravel())
             return health.collapsed(made, real, step - self.config.optim.warmup)
 
         if self.world.first(collapsed):
@@ -75,8 +75,9 @@ class Validator:
             )
 
     @cached_property
-    def model(self) -> Method:
-        return setup.build_method(self.config, self.trainer.inputs, self.world.device, fresh=False)
+    def shown(self) -> tuple[np.ndarray, np.ndarray]:
+        """Large images cost more to draw, and need fewer to show as much."""
+        return showcase(self.data, columns=10 if self.data.shape.pixels <= 64**2 else 4)
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -93,7 +94,7 @@ class Validator:
     def _preview(self) -> list[pictures.Row]:
         """For a generator, the images that `sample --seed 0` makes."""
         data, device = self.data, self.world.device
-        shown, samples = showcase(data)
+        shown, samples = self.shown
         captions = np.repeat(shown, samples.shape[1])
         batch = Batch(
             to_signed(hardware.upload(data.train.images(samples.ravel()), device)),
@@ -106,12 +107,9 @@ class Validator:
             pixels = to_pixels(self.model.illustrate(batch, self.config.sample)).cpu().numpy()
         return list(zip(data.strings(shown), np.split(pixels, len(shown)), strict=True))
 
-    def _scores(self, weights: dict[str, torch.Tensor], step: int) -> dict[str, float]:
-        """Of the very model file that the run would export, as `evaluate` would score it."""
-        trainer, settings = self.trainer, self.config.evaluate
-        model = self.world.first(
-            lambda: export.to_model_file(self.config, trainer.inputs, trainer.method, weights, step)
-        )
+    def _scores(self, step: int) -> dict[str, float]:
+        """Of the step's checkpoint, as `evaluate` would score it: each rank with a whole model."""
+        model, settings = saving.saved_model(self.trainer, step), self.config.evaluate
         pipeline = Pipeline(model, self.world.device)
         subject = Generated(pipeline, self.data, settings.count, self.config.sample)
         options = evaluator.Options(settings.metrics or evaluator.quick_metrics(self.data))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,6 +18,7 @@ from t2i_dist.data.images import Frame
 from t2i_dist.data.readers import open_source
 from t2i_dist.data.shard_writer import ShardWriter
 from t2i_dist.data.summary import Account
+from t2i_dist.runtime.world import World
 
 
 def picture(number, format="PNG"):
@@ -28,7 +30,9 @@ def shard(files, side=8, share=None):
     """The samples, and the account of them."""
     with tempfile.TemporaryDirectory() as root:
         source, out = open_source(write(Path(root, "source"), files)), Path(root)
-        sharding.write_shards(source, out, Frame((side, side), 3), share)
+        sharding.write_shards(
+            source, out, Frame((side, side), 3), share, World(torch.device("cpu"))
+        )
         return [s for part in merging.samples(out) for s in part], Account.write(source, out)
 
 

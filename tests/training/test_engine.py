@@ -54,7 +54,7 @@ def test_stage_3_gathers_each_weight_for_its_use(recipe, ranks, overrides, tmp_p
     assert plain.largest_gap(recipe, changes, ranks) < ROUNDING
 
 
-def test_updates_on_three_uneven_ranks_equal_plain_pytorchs(overrides, tmp_path):
+def test_updates_on_three_uneven_ranks_equal_plain_pytorchs(overrides, bucket_data, tmp_path):
     cases = {}
     for number, recipe in enumerate(jobs.METHODS):
         for stage in STAGES if recipe in ("diffusion", "dcgan") else [number % 4]:
@@ -64,6 +64,8 @@ def test_updates_on_three_uneven_ranks_equal_plain_pytorchs(overrides, tmp_path)
                 recipe,
                 overrides(recipe, tmp_path / name, *extra, "train.batch_size=13", steps=3),
             )
+    own = [f"data.dir={bucket_data}", "engine.zero_stage=3", "engine.recompute=true"]
+    cases["buckets"] = "transformer", overrides("transformer", tmp_path / "buckets", *own, steps=4)
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     jobs.finish(jobs.start([*jobs.launcher("plain", 3), tmp_path / "cases.json"]))
     gaps = json.loads((tmp_path / "cases.out").read_text())
@@ -190,7 +192,7 @@ def test_the_average_follows_its_closed_form(build):
         take_step(trainer, step)
         history.append(engine.parameters[name].detach().clone())
     expected = history[0] / 6 + history[1] / 3 + history[2] / 2
-    torch.testing.assert_close(state.averaged(engine)[f"denoiser.{name}"], expected)
+    torch.testing.assert_close(plain.averaged(engine)[f"denoiser.{name}"], expected)
 
 
 def test_a_batch_that_does_not_fit_is_accumulated(build, monkeypatch):

@@ -18,6 +18,7 @@ def test_every_recipe_trains_under_torchrun(recipe, tiny_data, trained, tmp_path
     ]
     settings += [f"teacher={trained(jobs.TEACHERS[recipe])}"] if recipe in jobs.TEACHERS else []
     settings += ["log.samples_every=0", *["model.pool=64"] * (recipe == "guide")]
+    settings += ["model.depth=2"] * (recipe == "transformer-256")  # or it needs 20 GB
     jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 2), "--config", recipe, *settings]))
     assert model_file.read(tmp_path).metadata.step == 2
 

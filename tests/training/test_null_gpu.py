@@ -20,9 +20,12 @@ def case(overrides, tmp_path):
     return get
 
 
-def test_every_method_trains_resumes_scores_and_samples_with_graphs(null_gpu, case, tmp_path):
+def test_every_method_trains_resumes_scores_and_samples_with_graphs(
+    null_gpu, case, bucket_data, tmp_path
+):
     cases = {recipe: case("whole_life", recipe) for recipe in jobs.METHODS}
     cases["streamed"] = case("whole_life", "diffusion", "data.stream=true", "train.micro_batch=4")
+    cases["buckets"] = case("whole_life", "transformer", f"data.dir={bucket_data}")
     found, output = on_null_gpu.run(null_gpu, cases, tmp_path)
     assert output.count("bf16, as a CUDA graph") == 2 * len(cases)
     assert output.count("Resuming from step 3 of 5") == len(cases)

@@ -43,13 +43,16 @@ def pairwise(recipe, stage, ranks):
         for ranks in (1, 2)
     ],
 )
-def test_a_killed_run_ends_with_the_unbroken_runs_bits(recipe, stage, ranks, overrides, tmp_path):
+def test_a_killed_run_ends_with_the_unbroken_runs_bits(
+    recipe, stage, ranks, overrides, bucket_data, tmp_path
+):
     def arguments(name):
         extra = [
             f"engine.zero_stage={stage}",
             "checkpoint.every=3",
             "log.every=1",
             "train.micro_batch=24",
+            *[f"data.dir={bucket_data}"] * (recipe == "transformer"),
         ]
         # 200 samples in batches of 48: step 5 crosses into the second epoch.
         return [
@@ -73,9 +76,11 @@ def test_a_killed_run_ends_with_the_unbroken_runs_bits(recipe, stage, ranks, ove
     assert not list((tmp_path / "killed").rglob("*.draft"))
 
 
-def test_diffusion_moves_between_rank_counts_and_stages(overrides, tmp_path):
+@pytest.mark.parametrize("recipe", ["diffusion", "transformer"])
+def test_diffusion_moves_between_rank_counts_and_stages(recipe, overrides, bucket_data, tmp_path):
     def arguments(name, stage):
-        return overrides("diffusion", tmp_path / name, f"engine.zero_stage={stage}", steps=STEPS)
+        own = [f"engine.zero_stage={stage}", *[f"data.dir={bucket_data}"] * (recipe != "diffusion")]
+        return ["--config", recipe, *overrides(recipe, tmp_path / name, *own, steps=STEPS)]
 
     assert jobs.command("train", *arguments("unmoved", 0)) == 0
     for ranks, stage, fault in [(2, 1, "TERM step=2 rank=1"), (1, 2, "INT step=4 rank=0")]:

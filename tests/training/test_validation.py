@@ -1,48 +1,55 @@
-"""The held-out check is cheap, and its cost is not hidden."""
+"""Validating and saving hold no second model, and their cost is not hidden."""
 
+import errno
 import itertools
+import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import jobs
 from t2i_dist.report.findings import read_curves
-from t2i_dist.training import monitor
+from t2i_dist.runs import layout
+from t2i_dist.training import checkpoints, monitor
+from t2i_dist.training.trainer import Trainer
 from t2i_dist.training.validation import Validator
 
-SPY = """
-import os, sys
-import torch.distributed as dist
-from t2i_dist.commands import cli
-from t2i_dist.training import setup, validation
 
-built, reduced, inside = [], [], []
-build, reduce, validate = setup.build_method, dist.all_reduce, validation.Validator.validate
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_sharded_average_validates_and_exports_as_a_whole_one_does(stage, overrides, tmp_path):
+    def settings(name):
+        return overrides("diffusion", tmp_path / name, "log.held_out_every=3")
 
-def spied_validate(*arguments):
-    inside.append(True)
-    validate(*arguments)
-    inside.clear()
-
-def spied_reduce(tensor, *arguments, **options):
-    reduced.extend(tensor.device.type for _ in inside)
-    return reduce(tensor, *arguments, **options)
-
-setup.build_method = lambda *given, **named: built.extend(inside) or build(*given, **named)
-dist.all_reduce, validation.Validator.validate = spied_reduce, spied_validate
-cli.main(["train", *sys.argv[1:]])
-print(f"rank {os.environ['RANK']} built {len(built)} and reduced {reduced}", flush=True)
-"""
+    assert jobs.command("train", *settings("whole")) == 0
+    line = [*jobs.launcher("t2i_dist.train", 2), *settings("sharded")]
+    jobs.finish(jobs.start([*line, f"engine.zero_stage={stage}"]))
+    whole, sharded = (read_curves(tmp_path / name) for name in ("whole", "sharded"))
+    assert sharded["held_out/loss"] == pytest.approx(whole["held_out/loss"], rel=1e-4)
+    assert 0 <= min(sharded["time/share_waiting_for_data"].values()) < 1
+    previews = [Image.open(layout.preview(tmp_path / name, 6)) for name in ("whole", "sharded")]
+    assert np.abs(np.subtract(*previews, dtype=int)).max() <= 1
 
 
-def test_only_rank_0_builds_a_model_and_the_ema_stays_on_the_gpus(null_gpu, overrides, tmp_path):
-    (tmp_path / "spy.py").write_text(SPY)
-    extra = ["log.held_out_every=1", "engine.compile=false", "engine.graph=false"]
-    settings = overrides("diffusion", tmp_path / "run", *extra, "engine.zero_stage=1", steps=2)
-    line = [*null_gpu, *jobs.launcher("spy", 2), *settings]
-    output = jobs.finish(jobs.start(line, tmp_path, NULLGPU_COUNT="2"))
-    assert "rank 0 built 1 and reduced ['cuda', 'cuda']" in output
-    assert "rank 1 built 0 and reduced ['cuda', 'cuda']" in output
+def test_steps_go_on_during_a_save_and_its_failure_stops_the_run(
+    overrides, tmp_path, monkeypatch, capsys
+):
+    later_step, step = threading.Event(), Trainer.step
+
+    def noted(trainer, number, *rest):
+        if number == 4:
+            later_step.set()
+        return step(trainer, number, *rest)
+
+    def slow_and_full(*_):
+        assert later_step.wait(jobs.DEADLINE)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Trainer, "step", noted)
+    monkeypatch.setattr(checkpoints, "save", slow_and_full)
+    assert jobs.command("train", *overrides("diffusion", tmp_path, "checkpoint.every=3")) == 1
+    assert "No space left" in capsys.readouterr().err
 
 
 def test_the_held_out_check_counts_in_the_logged_rate(overrides, tmp_path, monkeypatch):

@@ -104,8 +104,8 @@ def _recognise(path: Path, listing: Listing, options: Options) -> Source:
 
 
 def _recaptioned(source: Source, caption: str) -> Source:
-    def records() -> Iterator[Record]:
-        for record in source.records():
+    def records(*piece: int) -> Iterator[Record]:
+        for record in source.read(*piece):
             fault = None if record.fault in (NO_CAPTION, TOO_LONG) else record.fault
             yield record._replace(captions=(caption,), label=None, fault=fault)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -59,6 +61,9 @@ class Record(NamedTuple):
     split: str | None
     fault: str | None = None
     from_folder: bool = False  # it had no caption, and took its folder's name
+    place: tuple[int, int] | None = (
+        None  # in a tar that can be read in place: its number, the offset
+    )
 
 
 def record(
@@ -94,13 +99,19 @@ class Source:
     count: int | None
     listing: Listing = field(repr=False)
     files: Sequence[str] = field(repr=False)
-    read: Callable[[], Iterator[Record]] = field(repr=False)
+    read: Callable[..., Iterator[Record]] = field(repr=False)  # takes a piece, if there are any
     has_lines: bool = False  # its captions come from text files, so --lines applies
     doubt: str | None = None  # what the user must settle before these captions are trained on
+    pieces: int = 0  # files that can each be read alone, and that hold the records in order
+    plain_tars: Sequence[Path] = field(default=(), repr=False)  # if it is nothing else
+
+    def piece(self, number: int) -> Iterator[Record]:
+        """A source without pieces is all piece 0."""
+        return self.read(number) if self.pieces else self.read()
 
     def records(self) -> Iterator[Record]:
         """All samples, read lazily, in the same order on every call and file system."""
-        return self.read()
+        return chain.from_iterable(map(self.piece, range(self.pieces or 1)))
 
     def signature(self) -> str:
         return self.listing.signature(self.files)

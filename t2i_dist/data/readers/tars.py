@@ -3,7 +3,7 @@
 import io
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -61,8 +61,7 @@ def read(listing: Listing, options: Options) -> Source | None:
     if not names:
         return None
     tars = {name: listing.seekable(name) for name in names}
-    for tar in tars.values():
-        _check_end(tar)
+    plain = [tar for tar in tars.values() if _check_end(tar) and isinstance(tar, Path)]
     is_few = len(names) <= MOST_PACKED_FOLDERS
     if is_few and not options.names_columns and _is_packed_folder(tars[names[0]]):
         return None
@@ -78,22 +77,23 @@ def read(listing: Listing, options: Options) -> Source | None:
     inner = (folder_split(sample.key) for sample in first)
     default = default_split([*map(file_split, names), *inner])
 
-    def records() -> Iterator[Record]:
-        for name in names:
-            own_split = file_split(name)
-            samples = first if name == names[0] else _index(tars[name], options)
-            with open_tar(tars[name]) as tar:
-                for sample in samples:
-                    span = sample.span
-                    image = _bytes_at(cast(IO[bytes], tar.fileobj), *span) if span else None
-                    label = labels.index(sample.label)
-                    split = settle(own_split or folder_split(sample.key), default)
-                    where = f"{name}:{sample.key}"
-                    yield record(where, image, sample.captions, label, split, sample.fault)
+    def records(number: int) -> Iterator[Record]:
+        name = names[number]
+        own_split, samples = file_split(name), _index(tars[name], options) if number else first
+        with open_tar(tars[name]) as tar:
+            for sample in samples:
+                span = sample.span
+                image = _bytes_at(cast(IO[bytes], tar.fileobj), *span) if span else None
+                label = labels.index(sample.label)
+                split = settle(own_split or folder_split(sample.key), default)
+                where = f"{name}:{sample.key}"
+                found = record(where, image, sample.captions, label, split, sample.fault)
+                yield found._replace(place=span and (number, span[0]))
 
     count = len(first) if len(names) == 1 else None
     doubt = captions.doubt(((sample.key, sample.captions) for sample in first), options.lines)
-    return Source("WebDataset tars", labels.names, count, listing, names, records, True, doubt)
+    source = Source("WebDataset tars", labels.names, count, listing, names, records, True, doubt)
+    return replace(source, pieces=len(names), plain_tars=plain if len(plain) == len(names) else ())
 
 
 def _is_packed_folder(file: File) -> bool:
@@ -114,13 +114,17 @@ def _prepared_classes(root: Path) -> tuple[str, ...]:
     return ()
 
 
-def _check_end(file: File) -> None:
-    """Find a cut tar before any work is done. A compressed one shows it only when read."""
+def _check_end(file: File) -> bool:
+    """Find a cut tar before any work is done. Returns whether it is uncompressed.
+
+    A compressed one shows a cut only when it is read.
+    """
     with reading(file), file.open("rb") as stream:
         size = stream.seek(0, io.SEEK_END)
         is_plain = _bytes_at(stream, 257, 5) == b"ustar"
         if not size or (is_plain and _bytes_at(stream, max(0, size - len(END)), len(END)) != END):
             raise incomplete(file)
+    return is_plain
 
 
 def _bytes_at(stream: IO[bytes], offset: int, size: int) -> bytes:

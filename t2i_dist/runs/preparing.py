@@ -1,0 +1,35 @@
+"""All of the `prepare` command: the set, and then its latents."""
+
+__lazy_modules__ = ["t2i_dist.runs.autoencoders"]  # it brings in every method
+
+from pathlib import Path
+
+from t2i_dist.data.prepare import Options
+from t2i_dist.data.prepare import prepare as prepare_set
+from t2i_dist.data.prepared import Prepared
+from t2i_dist.errors import UserError
+from t2i_dist.models.pretrained_codec import describe, download
+from t2i_dist.runs.autoencoders import add, find
+from t2i_dist.runtime import hub
+from t2i_dist.runtime.world import World
+from t2i_dist.text import encoders
+
+
+def prepare(
+    source: str, out: Path, options: Options, autoencoder: str | None, world: World
+) -> None:
+    """A collective. A finished set can be given its autoencoder by the same command."""
+    named = world.first(lambda: find(autoencoder)) if autoencoder else None
+    prepare_set(source, out, options, world)
+    if named:
+        add(Prepared(out), named, world)
+
+
+def fetch(model: str) -> Path | None:
+    """Download a pretrained text encoder or autoencoder, or note the folder that holds one."""
+    identity = hub.identify(model)
+    if encoder := encoders.pretrained(identity):
+        return encoder.download()
+    if describe(identity):
+        return download(identity)
+    raise UserError(f"{model} is not an open_clip model, a T5 or a diffusers AutoencoderKL.")
