@@ -5,14 +5,16 @@ model:
   noise_width: 128
   text_width: 128
   discriminator_width: 64
-  discriminator_hidden: 512
-  instance_noise: 0.1
+  text_scale: 0.25
+  projected: true
+  discriminator_rate: 1.0
 train:
   steps: 100000
   batch_size: 256
 optim:
-  lr: 5.0e-4
-  muon_lr: 0.005
+  lr: 2.0e-3
+  muon_lr: 0.0
+  betas: [0.0, 0.99]
   decay: 0.3
 checkpoint:
   every: 5000

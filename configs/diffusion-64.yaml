@@ -9,6 +9,8 @@ model:
   core_blocks: 2
   text_width: 256
   embedding_width: 512
+  time_std: 1.2
+  finishing_share: 0.1
 train:
   steps: 100000
   batch_size: 256
@@ -18,6 +20,7 @@ optim:
   weight_decay: 0.05
   warmup: 1000
   decay: 0.3
+  ema: 0.02
 checkpoint:
   every: 5000
 log:

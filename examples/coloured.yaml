@@ -1,5 +1,6 @@
 # For coloured_digits.py. Colour needs more width, and a caption of three parts more guidance.
 base: diffusion
+preset: digits
 data:
   dir: data/coloured
 model:

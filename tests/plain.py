@@ -4,7 +4,9 @@ Run as a module, it makes that comparison on every rank of a job: `-m plain CASE
 """
 
 import json
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,8 +16,14 @@ from t2i_dist.runtime import hardware, world
 from t2i_dist.training import loop, preflight, setup, trainer
 
 
-def muon_step(weight, kept, settings, rate):
-    beta = settings.betas[0]
+def is_hidden(name, weight):
+    """A convolution that does not touch the image, or a matrix within a transformer's block."""
+    if weight.dim() == 4:
+        return min(weight.shape[0], weight.shape[3]) >= 8
+    return bool(re.search(r"blocks\.\d+\.(query|key|value|out|gate|up|down)\.weight", name))
+
+
+def muon_step(weight, kept, settings, rate, beta):
     kept["momentum"] = beta * kept.get("momentum", 0) + (1 - beta) * weight.grad
     x = ((1 - beta) * weight.grad + beta * kept["momentum"]).flatten(1)
     x = x / (x.norm() + 1e-8)
@@ -33,21 +41,27 @@ def train_plainly(config, inputs, loader, parts, bf16):
     muon = {
         weight: {}
         for network in networks
-        for weight in network.parameters()
-        if settings.muon_lr and weight.dim() == 4 and min(weight.shape[0], weight.shape[3]) >= 8
+        for name, weight in network.named_parameters()
+        if settings.muon_lr and is_hidden(name, weight)
     }
+    betas = [
+        (settings.betas[0] if phase.momentum is None else phase.momentum, settings.betas[1])
+        for phase in method.phases
+    ]
     optimizers = [
         torch.optim.AdamW(
             [weight for weight in network.parameters() if weight not in muon],
-            betas=settings.betas,
+            betas=own,
             weight_decay=settings.weight_decay,
         )
-        for network in networks
+        for network, own in zip(networks, betas, strict=True)
     ]
     for step in range(1, config.train.steps + 1):
-        batches = [loader.batch(step, rows) for rows in parts]
+        late = step / config.train.steps
+        resting = tuple(p.network for p in method.phases if step % p.every or late <= p.start)
+        batches = [replace(loader.batch(step, rows), resting=resting) for rows in parts]
         for phase, network, optimizer in zip(method.phases, networks, optimizers, strict=True):
-            if step % phase.every:
+            if phase.network in resting:
                 continue
             rate = loop.rate(config, step) * phase.rate
             network.requires_grad_().zero_grad()
@@ -61,7 +75,7 @@ def train_plainly(config, inputs, loader, parts, bf16):
             optimizer.step()
             for weight in network.parameters():
                 if weight in muon:
-                    muon_step(weight, muon[weight], settings, rate)
+                    muon_step(weight, muon[weight], settings, rate, optimizer.defaults["betas"][0])
             network.requires_grad_(False)
     return method
 

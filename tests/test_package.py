@@ -1,4 +1,5 @@
 import ast
+import importlib
 import os
 import shutil
 import subprocess
@@ -80,3 +81,8 @@ def test_the_wheel_runs_the_main_job_under_torchrun_in_an_empty_folder(pytestcon
         "out",
     )
     assert (empty / "out/images/000000.png").is_file()
+
+
+def test_every_benchmark_imports(pytestconfig):
+    for path in (pytestconfig.rootpath / "benchmarks").glob("[a-z]*.py"):
+        assert importlib.import_module(f"benchmarks.{path.stem}").__doc__

@@ -19,6 +19,7 @@ class Batch:
     empty: Text  # the empty caption, in one row
     noise: Noise
     kept: dict[str, Any] = field(default_factory=dict)  # what a phase leaves for the next
+    resting: tuple[str, ...] = ()  # the networks whose phases do not run in this step
 
 
 def to_signed(pixels: Tensor) -> Tensor:

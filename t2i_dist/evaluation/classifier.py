@@ -34,7 +34,7 @@ COLOUR = Design(
     "cnn6-v1",
     ((48, 3, 2), (48, 3, 1), (96, 3, 2), (96, 3, 1), (160, 3, 2), (160, 3, 1)),
     pooled_side=1,
-    epochs=5,
+    epochs=6,
     muon_lr=0.04,
 )
 

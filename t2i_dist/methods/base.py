@@ -26,6 +26,11 @@ class Phase(NamedTuple):
     loss: Callable[[Batch], Losses]
     every: int = 1
     rate: float = 1.0  # times optim.lr
+    start: float = 0.0  # the share of the run's steps for which it waits
+    momentum: float | None = None  # in place of the first of optim.betas
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return step % self.every == 0 and step > self.start * steps
 
 
 class Method(nn.Module):

@@ -6,19 +6,20 @@ network need not then carry the noise through its layers (Li and He, "Back to Ba
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, ClassVar, cast
 
+import torch
 from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from t2i_dist.config import Sampling, Section, Weight, Whole, suggest, validate
+from t2i_dist.config import Sampling, Section, Share, Weight, Whole, suggest, validate
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
-from t2i_dist.methods import samplers
+from t2i_dist.methods import finishing, samplers
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
 from t2i_dist.methods.samplers import Denoiser
-from t2i_dist.models import perception
 from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.backbones import BACKBONES
 from t2i_dist.models.layers import Sides
@@ -27,8 +28,6 @@ from t2i_dist.models.text_reader import Conditioned, Conditioning
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
-LAST_PERCEIVED_TIME = 0.75  # at higher noise the right prediction is a blur
-PERCEIVED_SIDES = 32, 64  # the ResNet sees each side brought into this range
 SMALLEST_DIVISOR = 0.05  # bounds the weight of nearly clean images in the loss
 
 
@@ -42,9 +41,9 @@ class FlowSettings(BackboneSettings):
     # Neighbouring values average noise away. So unless this is 0, the noise in training and
     # sampling is scaled by the side of the backbone's input over this one (Esser et al., 2024).
     unshifted_side: Whole = 0
-    # Of a loss on a frozen ResNet's features of the predicted image. It favours detail that the eye
-    # sees over detail that only counts in pixels.
-    perceptual_weight: Weight = 0.0
+    # The share of the run, at its end, that also trains the last sampling step: see finishing.py.
+    finishing_share: Share = 0.0
+    finishing_weight: Weight = 0.25
 
 
 @cache
@@ -73,6 +72,7 @@ def velocity_error(predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
 
 class Flow(Method):
     Settings = FlowSettings
+    training_only: ClassVar[tuple[str, ...]] = ("discriminator",)
     bound = 1.0  # of clean values
 
     @classmethod
@@ -85,13 +85,18 @@ class Flow(Method):
     def __init__(self, settings: FlowSettings, shape: Shape, teacher: None) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
-        least, most = PERCEIVED_SIDES
-        height, width = (min(most, max(least, side)) for side in shape.sides)
-        self.perceived_sides = height, width
         kind = BACKBONES[settings.backbone]
         self.denoiser = Conditioned(kind.reader(settings, shape), kind(settings, shape))
         self.sampler_options = (*self.sampler_options, *["size"] * kind.any_size)
         self.phases = [Phase("denoiser", self.loss)]
+        self.discriminator = None
+        if share := settings.finishing_share:
+            if kind.any_size:
+                raise UserError(f"The {settings.backbone} takes no model.finishing_share.")
+            self.denoiser.add_module("mark", finishing.Mark(settings.text_width))
+            self.discriminator = finishing.discriminator(settings.text_width, shape)
+            rate, loss = finishing.DISCRIMINATOR_RATE, self.discriminator.loss
+            self.phases.append(Phase("discriminator", loss, 1, rate, 1 - share, momentum=0.2))
 
     @property
     def backbone(self) -> Backbone:
@@ -103,10 +108,11 @@ class Flow(Method):
 
     @classmethod
     def uses_resnet(cls, values: Mapping[str, Any]) -> bool:
-        return bool(values["perceptual_weight"])
+        return bool(values["finishing_share"])
 
     def take_resnet(self, perceive: Perceive) -> None:
-        self.perceive = perceive
+        assert self.discriminator
+        self.discriminator.perceive = perceive
 
     def condition(self, text: Text) -> Conditioning:
         return self.denoiser.reader(text)
@@ -114,6 +120,8 @@ class Flow(Method):
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
         self.backbone.mean.copy_(batch.images.double().mean((0, 2, 3))[:, None, None])
+        if self.discriminator:
+            self.discriminator.calibrate(batch.images)
 
     def shift(self, sides: Sequence[int]) -> float:
         unshifted = self.settings.unshifted_side
@@ -130,16 +138,40 @@ class Flow(Method):
     def loss(self, batch: Batch) -> Losses:
         conditioning = self.condition(batch.text)
         time = self.times(batch.noise, batch.images.shape[2:])
-        clean = self.denoiser(add_noise(batch.images, time, batch.noise), time, conditioning)
-        losses = {"flow": velocity_error(clean, batch.images, time)}
-        if weight := self.settings.perceptual_weight:
-            maps = (self.perceive(x, self.perceived_sides) for x in (clean, batch.images))
-            distances = perception.distance(*maps) * (time < LAST_PERCEIVED_TIME)
-            losses["perceptual"] = weight * distances.mean()
+        if self.discriminator and not batch.resting:
+            losses = self._with_finishing(batch, time, conditioning)
+        else:
+            plain = self._marked(conditioning, 0)
+            losses = {"flow": denoising_loss(self.denoiser, batch.images, time, plain, batch.noise)}
         return losses | conditioning.label_loss(batch.labels)
 
+    def _marked(self, conditioning: Conditioning, strength: float) -> Conditioning:
+        if not self.discriminator:
+            return conditioning
+        return self.denoiser.get_submodule("mark")(conditioning, strength)
+
+    def _with_finishing(self, batch: Batch, time: Tensor, conditioning: Conditioning) -> Losses:
+        """Both kinds of step go through the network in one call, as ZeRO stage 3 needs."""
+        assert self.discriminator
+        images, noise, count = batch.images, batch.noise, len(time)
+        noisy = add_noise(images, time, noise)
+        last = finishing.TIME + finishing.SPREAD * (2 * noise.uniform() - 1)
+        both = zip(conditioning[:3], self._marked(conditioning, 1)[:3], strict=True)
+        summary, context, mask = map(torch.cat, both)
+        clean, fakes = self.denoiser(
+            torch.cat([noisy, add_noise(images, last, noise)]),
+            torch.cat([time, last]),
+            Conditioning(summary, context, mask, None),
+        ).split(count)
+        fooled = self.discriminator.generator_loss(fakes, conditioning.summary.detach(), batch)
+        return {
+            "flow": velocity_error(clean, images, time),
+            "pixels": finishing.PIXEL_WEIGHT * velocity_error(fakes, images, last),
+            **{name: self.settings.finishing_weight * term for name, term in fooled.items()},
+        }
+
     def held_out_loss(self, batch: Batch) -> Tensor:
-        return self.loss(batch)["flow"]
+        return self.loss(replace(batch, resting=("discriminator",)))["flow"]
 
     def guided(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
         """The model as a sampler calls it, with classifier-free guidance."""
@@ -151,11 +183,16 @@ class Flow(Method):
         denoise = samplers.classifier_free(given(self.condition(text)), given(against), sampling)
         return lambda x, time: denoise(x, time).clamp(-self.bound, self.bound)
 
-    def solve(self, denoise: Denoiser, noise: Noise, sampling: Sampling) -> Tensor:
+    def solve(self, denoise: Denoiser, text: Text, noise: Noise, sampling: Sampling) -> Tensor:
         """A `temperature` a little above 1 gives back the variety that guidance takes."""
         sides = self.drawn_sides(sampling)
         start = sampling.temperature * noise.image(self.shape.channels, *sides)
-        return samplers.SOLVERS[sampling.solver](denoise, start, sampling.steps, self.shift(sides))
+        solver, last = samplers.SOLVERS[sampling.solver], finishing.TIME * bool(self.discriminator)
+        x = solver(denoise, start, sampling.steps, self.shift(sides), last)
+        if not self.discriminator:
+            return x
+        time = x.new_full((len(x),), samplers.shifted(last, self.shift(sides)))
+        return self.denoiser(x, time, self._marked(self.condition(text), 1)).clamp(-1, 1)
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        return self.solve(self.guided(text, negative, sampling), noise, sampling)
+        return self.solve(self.guided(text, negative, sampling), text, noise, sampling)

@@ -41,6 +41,9 @@ class GanSettings(DiscriminatorSettings, ProjectedSettings):
     text_width: Width = 64
     text_scale: Weight = 0.15  # in the generator, where text that drowns the noise collapses modes
     pixel_weight: Weight = 0.0  # L1 between a fake and a real image of its caption
+    # For this share of the steps, the generator learns from `pixel_weight` alone. Such steps are
+    # cheap, and teach it what each caption shows.
+    regression_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     initial_std: Weight = 0.0  # of all weights; 0 scales each layer's by its inputs
 
 
@@ -102,6 +105,8 @@ class Gan(Method):
         self.settings, width, pooled = settings, settings.text_width, settings.text == "pooled"
         reader = PooledReader(width, shape.text) if pooled else TextReader(width, shape)
         sizes = settings.noise_width + width, shape.sides, shape.channels, settings.width
+        if settings.regression_share and not settings.pixel_weight:
+            raise UserError("model.regression_share needs a model.pixel_weight above 0.")
         self.discriminator: Adversary | ProjectedAdversary
         if settings.projected:
             if pooled:
@@ -117,7 +122,12 @@ class Gan(Method):
         # The generator goes first, so that one forward pass makes the fakes for both.
         self.phases = [
             Phase("generator", self.generator_loss),
-            Phase("discriminator", self.discriminator_loss, rate=settings.discriminator_rate),
+            Phase(
+                "discriminator",
+                self.discriminator_loss,
+                rate=settings.discriminator_rate,
+                start=settings.regression_share,
+            ),
         ]
 
     @classmethod
@@ -141,12 +151,14 @@ class Gan(Method):
         fakes = self.generate(conditioning.summary, batch.noise)
         summary = conditioning.summary.detach() if self.settings.text == "tokens" else None
         batch.kept.update(fakes=fakes.detach(), summary=summary)
-        losses = self.discriminator.generator_loss(fakes, summary, batch)
+        losses = {} if batch.resting else self.discriminator.generator_loss(fakes, summary, batch)
         if self.settings.pixel_weight:
             losses["pixels"] = self.settings.pixel_weight * F.l1_loss(fakes, batch.images)
         return losses | conditioning.label_loss(batch.labels)
 
     def discriminator_loss(self, batch: Batch) -> Losses:
+        if isinstance(self.discriminator, ProjectedAdversary):
+            return self.discriminator.loss(batch)
         return self.discriminator.loss(batch.kept["fakes"], batch.kept["summary"], batch)
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:

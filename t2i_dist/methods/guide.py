@@ -111,4 +111,4 @@ class Guide(Method):
             return plain(x, time).add(gradient, alpha=reach).clamp(-1, 1)
 
         denoise = corrected if sampling.discriminator_guidance else plain
-        return self.teacher.solve(denoise, noise, sampling)
+        return self.teacher.solve(denoise, text, noise, sampling)

@@ -28,8 +28,8 @@ class Latent(Flow):
     def __init__(
         self, settings: FlowSettings, shape: Shape, teacher: Autoencoding | Pretrained
     ) -> None:
-        if settings.perceptual_weight:
-            raise UserError("model.perceptual_weight is for pixels, and not for latents.")
+        if settings.finishing_share:
+            raise UserError("model.finishing_share is for pixels, and not for latents.")
         super().__init__(settings, teacher.codec.latent_shape(shape), None)
         self.teacher, self.pixels = teacher, shape
         self.encode = self.codec.encode

@@ -4,10 +4,11 @@ ImageNet's features already tell textures and parts apart, so the generator gets
 from the first steps, where a discriminator from scratch needs many epochs.
 """
 
-from typing import cast
+from typing import Annotated, cast
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from t2i_dist.config import Section, Weight, Width
@@ -19,7 +20,6 @@ from t2i_dist.models.perception import Perceive
 from t2i_dist.models.projected import Head
 from t2i_dist.models.text_reader import PooledReader
 
-SIDES = 64, 64  # at which the ResNet sees the images
 NEIGHBOURS = 2
 CALIBRATION_IMAGES = 128
 
@@ -33,15 +33,18 @@ class AdversarySettings(Section):
 
 
 class ProjectedSettings(AdversarySettings):
+    perceived_side: Annotated[int, Field(ge=16, le=512)] = 64  # at which the ResNet sees an image
     # The generator's images must lie as far from each other as real ones, or its modes collapse.
-    spacing_weight: Weight = 10.0
-    caption_weight: Weight = 0.1  # the generator's side of `matching_weight`
+    spacing_weight: Weight = 20.0
+    caption_weight: Weight = 0.03  # the generator's side of `matching_weight`
+    perceptual_weight: Weight = 0.0  # between the features of a fake, and of its own real image
 
 
 def _spacing(maps: Tensor) -> Tensor:
     """The mean distance from an image to its nearest others in the batch, as a root mean square."""
     with torch.autocast(maps.device.type, enabled=False):
-        rows = F.adaptive_avg_pool2d(maps, 4).float().flatten(1)
+        rows = F.avg_pool2d(maps, shrunk(maps.shape[2:], 4), ceil_mode=True)  # type: ignore[arg-type]
+        rows = rows.float().flatten(1)
         rows = rows - rows.mean(0)
         gram = rows @ rows.T / rows.shape[1]
         lengths = (rows * rows).mean(1)
@@ -50,30 +53,35 @@ def _spacing(maps: Tensor) -> Tensor:
         return nearest.sqrt().sum(1).mean() / NEIGHBOURS
 
 
+def _matching(matches: Tensor) -> Tensor:
+    return F.cross_entropy(matches, torch.arange(len(matches), device=matches.device))
+
+
 class ProjectedAdversary(nn.Module):
-    """Four heads, on the pixels and three ResNet stages, with both sides' losses."""
+    """Four heads, on the pixels and three ResNet stages, with both sides' losses.
+
+    Only the spacing, matching and caption terms make an image's loss depend on its batch.
+    """
 
     perceive: Perceive  # set before training
 
     def __init__(self, settings: ProjectedSettings, text_width: int, shape: Shape) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.sides = settings, (settings.perceived_side,) * 2
         self.reader = PooledReader(text_width, shape.text) if shape.captioned else None
-        sides = [shape.sides, *(shrunk(SIDES, 2**stage) for stage in (2, 3, 4))]
+        sides = [shape.sides, *(shrunk(self.sides, 2**stage) for stage in (2, 3, 4))]
         heads = (
             Head(channels, own, settings.discriminator_width, text_width)
             for channels, own in zip((shape.channels, *perception.WIDTHS), sides, strict=True)
         )
         self.heads = cast(list[Head], nn.ModuleList(heads))
 
-    def calibrate(self, images: Tensor) -> None:
-        images = images[:CALIBRATION_IMAGES]
-        for head, maps in zip(self.heads, [images, *self.perceive(images, SIDES)], strict=True):
-            head.calibrate(maps)
+    def _spaces(self, images: Tensor) -> list[tuple[Head, Tensor]]:
+        return list(zip(self.heads, [images, *self.perceive(images, self.sides)], strict=True))
 
-    def _features(self, images: Tensor) -> list[Tensor]:
-        spaces = zip(self.heads, [images, *self.perceive(images, SIDES)], strict=True)
-        return [head.standardise(maps) for head, maps in spaces]
+    def calibrate(self, images: Tensor) -> None:
+        for head, maps in self._spaces(images[:CALIBRATION_IMAGES]):
+            head.calibrate(maps)
 
     def forward(
         self, features: list[Tensor], summary: Tensor, batch: Batch
@@ -90,27 +98,28 @@ class ProjectedAdversary(nn.Module):
         return torch.cat(logits, 1), (torch.stack(matches).sum(0) @ condition.T).float()
 
     def generator_loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
-        real, fake = self._features(batch.images), self._features(fakes)
-        batch.kept.update(real=real, fake=[maps.detach() for maps in fake])
+        real, fake = (
+            [head.standardise(maps) for head, maps in self._spaces(images)]
+            for images in (batch.images, fakes)
+        )
+        batch.kept.update(real=real, fake=[maps.detach() for maps in fake], summary=summary)
         logits, matches = self(fake, summary, batch)
-        gaps = [
-            (_spacing(a) / _spacing(b).clamp(min=0.01) - 1).square()
-            for a, b in zip(fake, real, strict=True)
-        ]
-        return {
-            "generator": -logits.mean(),
-            "spacing": self.settings.spacing_weight * torch.stack(gaps).mean(),
-            "caption": self.settings.caption_weight * _matching(matches),
-        }
+        losses = {"generator": -logits.mean()}
+        if weight := self.settings.spacing_weight:
+            pairs = zip(map(_spacing, fake), map(_spacing, real), strict=True)
+            ratios = torch.stack([made / wanted.clamp(min=0.01) for made, wanted in pairs])
+            losses["spacing"] = weight * (ratios - 1).square().mean()
+        if weight := self.settings.caption_weight:
+            losses["caption"] = weight * _matching(matches)
+        if weight := self.settings.perceptual_weight:
+            losses["perceptual"] = weight * perception.distance(fake[1:], real[1:]).mean()
+        return losses
 
-    def loss(self, fakes: Tensor, summary: Tensor | None, batch: Batch) -> Losses:
-        real, matches = self(batch.kept["real"], summary, batch)
-        fake, _ = self(batch.kept["fake"], summary, batch)
-        return {
-            "discriminator": (F.relu(1 - real) + F.relu(1 + fake)).mean(),
-            "matching": self.settings.matching_weight * _matching(matches),
-        }
-
-
-def _matching(matches: Tensor) -> Tensor:
-    return F.cross_entropy(matches, torch.arange(len(matches), device=matches.device))
+    def loss(self, batch: Batch) -> Losses:
+        """On what `generator_loss` has kept."""
+        real, matches = self(batch.kept["real"], batch.kept["summary"], batch)
+        fake, _ = self(batch.kept["fake"], batch.kept["summary"], batch)
+        losses = {"discriminator": (F.relu(1 - real) + F.relu(1 + fake)).mean()}
+        if weight := self.settings.matching_weight:
+            losses["matching"] = weight * _matching(matches)
+        return losses

@@ -39,20 +39,23 @@ def shifted[T: (float, Tensor)](time: T, shift: float) -> T:
     return time if shift == 1 else shift * time / (1 + (shift - 1) * time)
 
 
-def adams_bashforth(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1) -> Tensor:
-    """Solves the flow's ODE from t = 1 to 0, to second order, with one call a step."""
+def adams_bashforth(
+    denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0
+) -> Tensor:
+    """Solves the flow's ODE from t = 1 to `last`, to second order, with one call a step."""
     previous, before = None, 1.0
-    for time, following in pairwise(shifted(1 - n / steps, shift) for n in range(steps + 1)):
+    times = (shifted(1 - (1 - last) * n / steps, shift) for n in range(steps + 1))
+    for time, following in pairwise(times):
         velocity, stride = (x - denoise(x, time)) / time, following - time
         slope = velocity if previous is None else previous.lerp(velocity, 1 + stride / before / 2)
         x, previous, before = x + stride * slope, velocity, stride
     return x
 
 
-def euler(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1) -> Tensor:
+def euler(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0) -> Tensor:
     """To first order, at the times of diffusers' `FlowMatchEulerDiscreteScheduler`."""
-    grid = torch.linspace(1, shifted(1e-3, shift), steps, dtype=torch.float64).tolist()
-    for time, following in pairwise([*(shifted(each, shift) for each in grid), 0]):
+    grid = torch.linspace(1, last + shifted(1e-3, shift), steps, dtype=torch.float64).tolist()
+    for time, following in pairwise(shifted(each, shift) for each in (*grid, last)):
         x = denoise(x, time).lerp(x, following / time)
     return x
 

@@ -12,6 +12,7 @@ from t2i_dist.models.unet import Modulate
 
 SMALLEST_MAP = 4
 SLOPE = 0.2
+POWER_STEPS = 4
 
 
 class _Layer(nn.Module):
@@ -39,7 +40,9 @@ class ModulatedGenerator(nn.Module):
             _Layer(Conv(a, b, 4, 2, transposed=True, bias=False), a, inputs)
             for a, b in pairwise(widths)
         )
-        self.refine = nn.ModuleList(_Layer(Conv(w, w, gain=0.5), w, inputs) for w in widths[1:])
+        self.refine = nn.ModuleList(
+            _Layer(Conv(w, w, bias=False, gain=0.5), w, inputs) for w in widths[1:]
+        )
         self.head = _Layer(Conv(width, 4 * channels, gain=0.5), width, inputs)
 
     def forward(self, code: Tensor) -> Tensor:
@@ -51,7 +54,10 @@ class ModulatedGenerator(nn.Module):
 
 
 class SpectralConv(Conv):
-    """Divided by its largest singular value, which a step of power iteration a call tracks."""
+    """Divided by its largest singular value, as a few steps of power iteration find it.
+
+    They start from a fixed direction, so a call changes nothing, and all ranks agree.
+    """
 
     direction: Tensor
 
@@ -63,10 +69,10 @@ class SpectralConv(Conv):
         with torch.autocast(x.device.type, enabled=False):
             matrix = self.weight.flatten(1)
             with torch.no_grad():
-                right = F.normalize(self.direction @ matrix, dim=0)
-                left = F.normalize(matrix @ right, dim=0)
-                self.direction.copy_(left)
-            weight = (self.weight / (left @ matrix @ right)).permute(0, 3, 1, 2)
+                gram, left = matrix @ matrix.T, self.direction
+                for _ in range(POWER_STEPS):
+                    left = F.normalize(gram @ left, dim=0)
+            weight = (self.weight / (left @ matrix).norm()).permute(0, 3, 1, 2)
         return F.conv2d(x, weight, self.bias, self.stride, self.padding)
 
 

@@ -1,18 +1,28 @@
 """All of the `prepare` command: the set, and then its latents."""
 
-__lazy_modules__ = ["t2i_dist.runs.autoencoders"]  # it brings in every method
+__lazy_modules__ = ["t2i_dist.models.pretrained_codec", "t2i_dist.runs.autoencoders"]
 
 from pathlib import Path
 
 from t2i_dist.data.prepare import Options
 from t2i_dist.data.prepare import prepare as prepare_set
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.data.showcase import looks_like_digits
 from t2i_dist.errors import UserError
 from t2i_dist.models.pretrained_codec import describe, download
 from t2i_dist.runs.autoencoders import add, find
-from t2i_dist.runtime import hub
+from t2i_dist.runtime import hub, weights
 from t2i_dist.runtime.world import World
 from t2i_dist.text import encoders
+
+
+def _fetch_resnet(data: Prepared) -> None:
+    """Now, so that the default recipes then train offline."""
+    try:
+        if not looks_like_digits(data):
+            weights.RESNET.path()
+    except UserError as error:
+        print(f"The set is ready, but `diffusion` and `dcgan` will need one more file. {error}")
 
 
 def prepare(
@@ -21,6 +31,7 @@ def prepare(
     """A collective. A finished set can be given its autoencoder by the same command."""
     named = world.first(lambda: find(autoencoder)) if autoencoder else None
     prepare_set(source, out, options, world)
+    world.first(lambda: _fetch_resnet(Prepared(out)))
     if named:
         add(Prepared(out), named, world)
 

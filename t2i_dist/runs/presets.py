@@ -1,4 +1,4 @@
-"""The defaults of `diffusion` and `dcgan` that follow from measuring the training set."""
+"""The defaults that follow from measuring the training set, and from the device."""
 
 import math
 from collections.abc import Collection
@@ -6,24 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
+import torch
 
 from t2i_dist.config import Config
-from t2i_dist.data import order
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
+from t2i_dist.data.showcase import looks_like_digits
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.runs import model_file
 
 type Settings = dict[str, Any]  # by dotted key
 
-MEASURED_IMAGES = 256
-LARGEST_DIGIT = 32  # pixels a side
-MID_TONES = 32, 223
-DIGIT_MID_TONES = 0.2  # the share of pixels that MNIST stays under, and Fashion-MNIST is far over
 # Memorising starts after a number of steps that grows in proportion to the set's size.
-MOST_EPOCHS = {"diffusion": 100, "dcgan": 100}
+MOST_EPOCHS = 80
 FEWEST_STEPS = 200
 TOKENS = {"transformer": 64, "transformer-256": 256}
 # Settings of the convolutional discriminator alone. Giving one asks for that discriminator.
@@ -31,54 +27,73 @@ CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "
 CONVOLUTIONAL |= {"instance_noise", "feature_weight", "text"}
 
 
-def looks_like_digits(data: Prepared) -> bool:
-    """Small, grey, and nearly all black or white."""
-    if data.shape.channels > 1 or max(data.shape.sides) > LARGEST_DIGIT:
-        return False
-    count = len(data.train)
-    pixels = data.train.images(order.samples_at(np.arange(min(count, MEASURED_IMAGES)), count, 0))
-    return bool(np.mean(pixels == pixels.clip(*MID_TONES)) < DIGIT_MID_TONES)
-
-
-def _diffusion(shape: Shape) -> Settings:
-    """Wider than for digits, and trained at the lower noise where pictures have their detail."""
-    scale = math.sqrt(shape.pixels) / 32
-    patch = 2 if scale < 1.5 else 4 if scale < 5 else 8
+def _diffusion(shape: Shape, on_gpu: bool) -> Settings:
+    """Wider than for digits, and with a last step that a discriminator trains."""
+    scale, wider = math.sqrt(shape.pixels) / 32, 1 + on_gpu
+    patch = 2 if scale < 1.5 or (on_gpu and scale < 3) else 4 if scale < 5 else 8
+    # A caption that says much is learned at high noise, where nothing else tells the image.
+    mean = 0.8 if shape.captioned else 0.3
     return {
         "model.patch": patch,
-        "model.width": 48 if patch == 2 else 64,
-        "model.widest": 96,
-        "model.core_width": 256 if shape.captioned else 128,
+        "model.width": wider * (64 if patch > 2 else 32 if shape.captioned else 48),
+        "model.widest": wider * 96,
+        "model.blocks": wider,
+        "model.core_width": wider * (384 if shape.captioned else 192),
+        "model.text_width": wider * (128 if shape.captioned else 64),
+        "model.embedding_width": wider * (192 if shape.captioned else 96),
         # Neighbouring pixels average noise away, so a larger image needs more of it.
-        "model.time_mean": round(-0.2 + 0.5 * math.log(max(1, scale)), 2),
-        "model.time_std": 1.0,
-        "model.perceptual_weight": 6.0,
-        "train.steps": 3500,
-        "train.batch_size": 48,
-        "optim.lr": 2e-3,
-        "optim.muon_lr": 0.02,
-        "sample.guidance": 3.0,
-        "sample.guided_times": [0.1, 0.8],
+        "model.time_mean": round(mean + 0.5 * math.log(max(1, scale)), 2),
+        "model.time_std": 1.2 if shape.captioned else 1.0,
+        "model.finishing_share": 0.14 if shape.captioned else 0.22,
+        "train.steps": 40_000 if on_gpu else 7000 if shape.captioned else 4600,
+        "train.batch_size": 128 if on_gpu else 48,
+        "optim.lr": 2e-3 / wider,
+        "optim.muon_lr": 0.02 / wider,
+        "optim.decay": 0.4,
+        "optim.ema": 0.03,
+        "sample.steps": 12,
+        "sample.guidance": 2.0 if shape.captioned else 3.0,
+        "sample.guided_times": [0.4, 1.0 if shape.captioned else 0.85],
         "sample.temperature": 1.0,
     }
 
 
-def _dcgan(shape: Shape) -> Settings:
-    return {
+def _dcgan(shape: Shape, on_gpu: bool) -> Settings:
+    """With a discriminator on frozen features. Rich captions are first learned by regression."""
+    wider = 1 + on_gpu
+    labelled = {
         "model.projected": True,
-        "model.width": 48 if shape.pixels < 48**2 else 32,
+        "model.width": wider * (48 if shape.pixels < 48**2 else 32),
         "model.noise_width": 64,
-        "model.text_scale": 0.5,
-        "model.discriminator_width": 48,
+        "model.text_scale": 0.25,
+        "model.discriminator_width": wider * 32,
         "model.discriminator_rate": 1.0,
-        "train.steps": 2800,
-        "train.batch_size": 32,
+        "train.steps": 40_000 if on_gpu else 4000,
+        "train.batch_size": wider * 32,
         "optim.lr": 2e-3,
         "optim.muon_lr": 0.0,
         "optim.betas": [0.0, 0.99],
         "optim.decay": 0.3,
         "optim.ema": 0.1,
     }
+    captioned = {
+        "model.text_width": 128,
+        "model.text_scale": 1.0,
+        "model.noise_width": 32,
+        "model.perceived_side": min(128, max(48, round(shape.pixels**0.5))),
+        "model.regression_share": 0.6,
+        "model.pixel_weight": 20.0,
+        "model.perceptual_weight": 4.0,
+        "model.spacing_weight": 0.0,
+        "model.caption_weight": 0.0,
+        "model.discriminator_rate": 2.0,
+        "train.steps": 40_000 if on_gpu else 7000,
+        "optim.muon_lr": 0.015,
+        "optim.betas": [0.7, 0.99],
+        "optim.decay": 0.6,
+        "optim.ema": 0.03,
+    }
+    return labelled | (captioned if shape.captioned else {})
 
 
 FOR_PICTURES = {"diffusion": _diffusion, "dcgan": _dcgan}
@@ -109,10 +124,11 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         own |= config.model.get("backbone", "unet") != "unet"
         own |= config.method not in ("flow", "gan")
         preset = "digits" if own or looks_like_digits(data) else "pictures"
-    found = FOR_PICTURES[config.origin or ""](data.shape) if preset == "pictures" else {}
+    on_gpu = torch.cuda.is_available()
+    found = FOR_PICTURES[config.origin or ""](data.shape, on_gpu) if preset == "pictures" else {}
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)
-    most = max(FEWEST_STEPS, MOST_EPOCHS[config.origin or ""] * len(data.train) // batch)
+    most = max(FEWEST_STEPS, MOST_EPOCHS * len(data.train) // batch)
     steps = min(most, found.get("train.steps", config.train.steps))
     return found | {"preset": preset, "train.steps": steps}

@@ -89,9 +89,12 @@ class Engine:
         self.parameters = dict(network.train().requires_grad_().named_parameters())
         self.buffers = dict(network.named_buffers())
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        # Muon's iteration only has to be roughly right, and tensor cores take no fp32.
-        fast = plan.bf16 and world.device.type == "cuda"
-        self.optimizer = Optimizer(network, settings, torch.bfloat16 if fast else torch.float32)
+        if phase.momentum is not None:
+            settings = settings.model_copy(update={"betas": (phase.momentum, settings.betas[1])})
+        # Muon's iteration only has to be roughly right, and is several times as fast in bf16.
+        self.optimizer = Optimizer(
+            network, settings, torch.bfloat16 if plan.bf16 else torch.float32
+        )
         self.engine, *_ = _deepspeed(world.device.type).initialize(
             model=_Objective(network), optimizer=self.optimizer, config=_settings(plan, network)
         )

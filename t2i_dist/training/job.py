@@ -7,7 +7,7 @@ from pathlib import Path
 from t2i_dist.config import Config
 from t2i_dist.errors import SharedError, UserError, is_out_of_memory
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import layout, model_file, training_set
+from t2i_dist.runs import layout, model_file, presets, training_set
 from t2i_dist.runs.checkpoint import Checkpoint, length_of
 from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
@@ -79,6 +79,9 @@ def _announce(trainer: Trainer, start: Start) -> None:
             f"For {images}, the preset is {config.preset}: {steps:,} steps of "
             f"{config.train.batch_size:,} ({epochs:,.1f} epochs). {layout.CONFIG} has all settings."
         )
+        if len(trainer.stages()) > 1 and trainer.plan.stage < 3 and steps >= presets.FEWEST_STEPS:
+            minutes = timing.foresee(trainer) / 60  # the progress bar cannot know
+            world.say(f"That will take about {minutes:,.1f} minutes. The last steps are slower.")
     if advice := plan.advice(config, world, data.shape.pixels):
         world.say(advice)
     if not len(data.test):

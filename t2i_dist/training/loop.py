@@ -42,7 +42,8 @@ def run_steps(trainer: Trainer, monitor: Monitor, saver: Saver, start: Start) ->
             saver.poll()
             timers.logged()
         if save := save and (forced or not health.spiking):
-            validator.check_variety(step)
+            if health.first_loss:  # it is 0 only on a device that computes nothing
+                validator.check_variety(step)
             saver.save(step, monitor.seconds, health.first_loss)
             timers.saved()
         if forced or "scores" in due:

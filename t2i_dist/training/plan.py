@@ -17,8 +17,8 @@ from t2i_dist.runtime.world import World, part
 
 CPU_ACTIVATIONS = 256 << 20  # bytes; larger micro-batches only fall out of the caches
 GPU_ACTIVATIONS = 0.4  # of its memory
-# Compiling takes about a minute. It pays when a rank has this many bytes of activations ahead.
-WORTH_COMPILING = {"cpu": 5e11, "cuda": 2e13}
+# Compiling takes a minute or more. It pays when a rank has this many bytes of activations ahead.
+WORTH_COMPILING = {"cpu": 3e12, "cuda": 2e13}
 # On a GPU it also saves about a millisecond a step, in kernels that are too small to fill it.
 STEPS_WORTH_COMPILING = 60_000
 STEPS_WORTH_CAPTURING = 200  # capturing and checking cost about as much as this many steps save
@@ -132,14 +132,15 @@ def make(config: Config, world: World, bytes_a_sample: float, kept: float | None
     stage = config.engine.zero_stage
     if stage == "auto":
         stage = 0 if world.size == 1 else 1
+    bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     micro_batch = config.train.micro_batch
     if micro_batch == "auto":
-        micro_batch = max(2, int(_room(device) / (kept or bytes_a_sample)))
+        size = (kept or bytes_a_sample) / (1 + (bf16 and device.type == "cpu"))
+        micro_batch = max(2, int(_room(device) / size))
     # Every rank takes as many micro-steps as the others, and none is empty.
     count = min(-(-batch // (world.size * micro_batch)), batch // world.size)
     count = max(world.gather(count))
     parts = [part(batch, world.rank * count + n, world.size * count) for n in range(count)]
-    bf16 = all(world.gather(hardware.uses_bf16(config.engine.precision, device)))
     compiles = _compiles(config, world, stage, bf16, bytes_a_sample)
     weights = [len(rows) * world.size / batch for rows in parts]
     graph = _captures(config, world, stage)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +68,9 @@ class DirectStep:
         """It reads nothing back from the device, and takes nothing else from the host."""
         rate, ema_weight = rates
         batches = [self.assemble(Feed(*feed).take(rows)) for rows in self.parts]
+        resting = (e.phase.network for e, runs in zip(self.engines, due, strict=True) if not runs)
+        if names := tuple(resting):
+            batches = [replace(batch, resting=names) for batch in batches]
         metrics = {"learning_rate": rate * self.engines[0].optimizer.settings.lr}
         for engine, loss, runs in zip(self.engines, self.losses, due, strict=True):
             if runs:

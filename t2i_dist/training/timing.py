@@ -1,12 +1,13 @@
-"""From `train.minutes` to a number of steps, by timing a trainer that is then thrown away."""
+"""How long a run will take, from timing a few steps that then leave no trace."""
 
 import gc
 import time
 from contextlib import closing
-from itertools import count
+from itertools import cycle, islice
 
 from t2i_dist.config import Config
 from t2i_dist.runtime.world import World
+from t2i_dist.training import replay
 from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.trainer import Trainer, build
 
@@ -14,28 +15,42 @@ WARM_UP_STEPS = 2
 TIMED_SHARE, SHORTEST, LONGEST = 0.02, 1.0, 20.0  # of the run, within these seconds
 
 
-def seconds_a_step(trainer: Trainer, seconds: float) -> float:
+def _seconds_a_step(trainer: Trainer, stage: range, seconds: float) -> float:
     """Of the slowest rank. The rounds double in length, so that waiting for the device is rare."""
-    numbers = count(1)
+    numbers = cycle(stage)
 
     def take(steps: int) -> float:
         began = time.perf_counter()
-        for _, step in zip(range(steps), numbers, strict=False):
+        for step in islice(numbers, steps):
             metrics = trainer.step(step, trainer.loader.feed(step, trainer.plan.rows), 0.01)
         float(metrics["learning_rate"])
         return max(trainer.world.gather(time.perf_counter() - began))
 
     take(steps := WARM_UP_STEPS)
-    while (taken := take(steps)) < seconds / 2:
+    while (taken := take(steps)) < seconds / 2 and steps < len(stage):
         steps *= 2
     return taken / steps
+
+
+def _seconds_a_run(trainer: Trainer, seconds: float) -> float:
+    stages = trainer.stages()
+    return sum(len(each) * _seconds_a_step(trainer, each, seconds / len(stages)) for each in stages)
+
+
+def foresee(trainer: Trainer) -> float:
+    """The seconds that all steps will take. A collective, and not for ZeRO stage 3."""
+    start = replay.Snapshot(trainer.engines)
+    seconds = _seconds_a_run(trainer, SHORTEST)
+    start.restore()
+    return seconds
 
 
 def fit_to_minutes(config: Config, inputs: Inputs, world: World) -> Config:
     """A collective. Checkpoints store the steps, so a resumed run is never timed again."""
     budget = 60 * (config.train.minutes or 0)
     with closing(build(config, inputs, None, world)) as trainer:
-        each = seconds_a_step(trainer, min(LONGEST, max(SHORTEST, TIMED_SHARE * budget)))
+        timed = min(LONGEST, max(SHORTEST, TIMED_SHARE * budget))
+        each = _seconds_a_run(trainer, timed) / config.train.steps
     del trainer
     gc.collect()  # before the real trainer needs its memory
     steps = min(10**9, max(1, int(budget / each)))

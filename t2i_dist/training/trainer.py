@@ -2,6 +2,7 @@
 
 import gc
 import math
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ class Trainer:
         self.loader = setup.build_loader(config, inputs, self.method, world)
         probe = self.loader.batch(1, range(PROBE_SAMPLES))
         self.peak = None  # images a second, at the GPUs' peak FLOP/s
-        if rate := flops.peak(world.device):
+        if (rate := flops.peak(world.device)) and not any(p.start for p in self.method.phases):
             self.peak = rate * world.size / flops.per_image(self.method, probe)
         self.averaged = averaged.hollow_copy(self.method)
         self.plan = plan.for_method(config, world, self.method, probe)
@@ -63,13 +64,20 @@ class Trainer:
         return dict(zip(names, metrics.unbind(), strict=True))
 
     def _due(self, step: int) -> tuple[bool, ...]:
-        return tuple(step % engine.phase.every == 0 for engine in self.engines)
+        return tuple(engine.phase.is_due(step, self.config.train.steps) for engine in self.engines)
+
+    def stages(self) -> list[range]:
+        """The run's steps, cut wherever a phase starts."""
+        steps = self.config.train.steps
+        cuts = sorted({0, steps, *(int(engine.phase.start * steps) for engine in self.engines)})
+        return [range(first + 1, last + 1) for first, last in pairwise(cuts)]
 
     def _variants(self, step: int, rate: float) -> list[StepInput]:
         """An input of each kind that the run can meet, with the data of this step."""
         cycle = math.lcm(*(engine.phase.every for engine in self.engines))
         feeds = list(self.loader.examples(step, self.plan.rows))
-        patterns = dict.fromkeys(map(self._due, range(cycle)))
+        steps = (stage.start + n for stage in self.stages() for n in range(min(cycle, len(stage))))
+        patterns = dict.fromkeys(map(self._due, steps))
         rates = torch.tensor([rate, 2 * rate])
         return [StepInput(due, rates, feed) for due in patterns for feed in feeds]
 

@@ -1,0 +1,128 @@
+"""The defaults for real pictures: how they are chosen, and that they train as exactly as any."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import jobs
+import on_null_gpu
+import plain
+import t2i_dist
+from t2i_dist import UserError
+from t2i_dist.models import perception
+from t2i_dist.runs import model_file, presets, recipes
+from t2i_dist.runtime import world
+
+LATE = {
+    "diffusion": ["model.finishing_share=0.5", "model.blocks=1"],
+    "dcgan": [
+        *("model.regression_share=0.4", "model.pixel_weight=1", "model.perceptual_weight=1"),
+        *("model.perceived_side=32", "optim.muon_lr=0.01"),
+    ],
+}
+
+
+@pytest.fixture
+def settings(overrides, tmp_path):
+    """A tiny run whose discriminator joins half-way."""
+
+    def get(recipe, name, *extra):
+        own = ["preset=pictures", *LATE[recipe], *extra]
+        return overrides(recipe, tmp_path / name, *own, steps=4)
+
+    return get
+
+
+@pytest.fixture(scope="module")
+def cards(once, photo_tars, private_cache):
+    def build(folder):
+        assert jobs.command("prepare", photo_tars, "--out", folder, "--size", 16) == 0
+
+    return once("cards", build)
+
+
+def test_the_preset_follows_the_pictures_and_the_users_settings_win(tiny_data, cards):
+    def resolve(recipe, data, *extra):
+        return recipes.resolve(recipe, [f"data.dir={data}", "run.dir=nowhere", *extra])
+
+    digits, pictures = resolve("diffusion", tiny_data), resolve("diffusion", cards, "model.width=8")
+    assert (digits.preset, digits.model["finishing_share"]) == ("digits", 0)
+    assert (pictures.preset, pictures.model["width"]) == ("pictures", 8)
+    assert pictures.model["finishing_share"] > 0
+    assert resolve("dcgan", cards).model["projected"]
+    assert not resolve("dcgan", cards, "model.instance_noise=0.1").model["projected"]
+    assert resolve("diffusion", cards, "preset=digits").model == digits.model
+    assert resolve("paper-dcgan", cards).model == resolve("paper-dcgan", tiny_data).model
+
+
+def test_a_small_set_gets_a_short_run(tiny_data):
+    def steps(*extra):
+        return recipes.resolve("diffusion", [f"data.dir={tiny_data}", *extra]).train.steps
+
+    assert steps("train.batch_size=10") == presets.MOST_EPOCHS * 200 // 10
+    assert (steps(), steps("train.steps=5000")) == (presets.FEWEST_STEPS, 5000)
+
+
+def test_minutes_become_steps_once(tiny_data, tmp_path, capsys):
+    words = [w for w in jobs.overrides("diffusion", tiny_data, tmp_path) if "train.steps" not in w]
+    with pytest.raises(UserError, match="not both"):
+        recipes.resolve("diffusion", [*words, "train.minutes=1", "train.steps=5"])
+    assert jobs.command("train", *words, "train.minutes=0.005") == 0
+    [steps] = re.findall(r"comes to (\d+) steps", capsys.readouterr().out)
+    assert model_file.read(tmp_path).metadata.step == int(steps)
+    for again in ([*words, "train.minutes=0.005"], ["--config", tmp_path / "config.yaml"]):
+        assert jobs.command("train", *again) == 0
+        assert f"already finished its {steps} steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("recipe", "stage"), [("diffusion", 3), ("dcgan", 1)])
+def test_updates_equal_plain_pytorchs(recipe, stage, settings):
+    with world.join() as ranks:
+        changes = settings(recipe, "run", f"engine.zero_stage={stage}")
+        # At first, real and fake cancel in the gradient of a hinge loss's bias, so Adam follows the
+        # sign of a rounding error there. A wrong gradient gives a gap near 1.
+        assert plain.largest_gap(recipe, changes, ranks) < 5e-2
+
+
+@pytest.mark.parametrize("recipe", LATE)
+def test_a_run_resumes_exactly_on_either_side_of_its_discriminators_start(
+    recipe, settings, stop_at, tmp_path, monkeypatch
+):
+    def train(name):
+        return jobs.command("train", "--config", recipe, *settings(recipe, name))
+
+    assert train("whole") == 0
+    monkeypatch.setattr(presets, "FEWEST_STEPS", 1)  # so that this one also times its steps
+    for step in (1, 3):
+        with stop_at(step):
+            assert train("run") != 0
+    assert train("run") == 0
+    jobs.assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert (
+        jobs.state(tmp_path / "run")["updates/discriminator"]
+        == {"diffusion": 2, "dcgan": 3}[recipe]
+    )
+
+    monkeypatch.delattr(perception, "load")
+    assert t2i_dist.load(tmp_path / "run").generate("1")[0].size == (28, 28)
+    assert (tmp_path / "run/model.safetensors").stat().st_size < 2e6  # the ResNet has 11 MB
+
+
+def test_the_finishing_step_is_the_same_on_two_ranks_and_can_teach(settings, overrides, tmp_path):
+    assert jobs.command("train", *settings("diffusion", "one")) == 0
+    jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 2), *settings("diffusion", "two")]))
+    one, two = (model_file.read(tmp_path / name).weights for name in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-3)
+    assert one["denoiser.mark.vector"].abs().min() > 0
+    for recipe in ("distill", "guide"):
+        words = overrides(recipe, tmp_path / recipe, f"teacher={tmp_path / 'one'}", steps=1)
+        assert jobs.command("train", "--config", recipe, *words) == 0
+        assert np.ptp(t2i_dist.load(tmp_path / recipe).generate("1")[0]) > 0
+
+
+def test_both_stages_are_replayed_as_graphs(null_gpu, settings, tmp_path):
+    cases = {r: ("whole_life", r, settings(r, r, "engine.graph=true")) for r in LATE}
+    _, output = on_null_gpu.run(null_gpu, cases, tmp_path)
+    assert (output.count("as a CUDA graph"), output.count("failed")) == (4, 0)
