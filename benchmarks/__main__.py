@@ -9,7 +9,7 @@ from pathlib import Path
 NAMES = (
     *("quality", "peer", "sampling", "training", "ranks", "commands", "text", "loading"),
     *("scoring", "wide", "steps", "memory", "saving", "growth", "kills", "launches", "compiling"),
-    "tars",
+    *("tars", "transformer"),
 )
 
 if __name__ == "__main__":

@@ -56,9 +56,11 @@ class Perception(nn.Module):
 
 
 @cache
-def load(device: torch.device) -> Perception:
+def load(device: torch.device) -> Perceive:
+    """As a plain function, which no state dict holds, and no copy of a method repeats."""
     network = Perception().requires_grad_(False).eval()
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return lambda images, sides: network(images, sides)
 
 
 def distance(first: list[Tensor], second: list[Tensor]) -> Tensor:

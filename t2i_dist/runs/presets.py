@@ -52,9 +52,9 @@ def _diffusion(shape: Shape, on_gpu: bool) -> Settings:
         "optim.decay": 0.4,
         "optim.ema": 0.03,
         "sample.steps": 12,
-        "sample.guidance": 2.0 if shape.captioned else 3.0,
-        "sample.guided_times": [0.4, 1.0 if shape.captioned else 0.85],
-        "sample.temperature": 1.0,
+        "sample.guidance": 2.0 if shape.captioned else 6.0,
+        "sample.guided_times": [0.4, 1.0 if shape.captioned else 0.75],
+        "sample.temperature": 1.0 if shape.captioned else 1.05,
     }
 
 

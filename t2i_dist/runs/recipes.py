@@ -122,7 +122,7 @@ def _stated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _inherited(config: Config) -> dict[str, Any]:
-    """A run that starts from a model of its own method has that model's networks."""
+    """A run that starts from a model of its own method has its networks, whatever the data."""
     with suppress(UserError):  # the preflight reports it
         spec = model_file.read(Path(config.start_from)).metadata.spec if config.start_from else None
         if spec and spec.method == config.method:
@@ -134,7 +134,7 @@ def _inherited(config: Config) -> dict[str, Any]:
 def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
     """The shipped recipe, under the user's files, under the overrides.
 
-    The two default recipes also take a preset that suits the data.
+    Some recipes also take a preset that suits the data.
     If run.dir holds a run of that recipe, its stored settings take the shipped ones' place, so a
     release with other defaults still resumes it.
     """
@@ -160,7 +160,8 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
     config, chosen = validate(Config, _nest(names, shipped, latents, given)), {}
     if Path(config.data.dir, MANIFEST).is_file():
         chosen = presets.choose(config, Path(config.data.dir), given)
-    return parse(_nest(names, shipped, latents, chosen, _inherited(config), _stated(given)))
+    chosen = chosen and chosen | _inherited(config)
+    return parse(_nest(names, shipped, latents, chosen, _stated(given)))
 
 
 def parse(values: object) -> Config:

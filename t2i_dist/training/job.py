@@ -49,10 +49,10 @@ def _finish_without_steps(
     folder, steps = Path(config.run.dir), config.train.steps
     if start.model and start.model.step == steps:
         world.say(f"{folder} has already finished its {steps:,} steps. Raise train.steps for more.")
-        if start.model.spec != inputs.spec:
+        if start.model.spec.sample != config.sample:
             world.first(lambda: _update_defaults(config, inputs))
             world.say(f"{folder / layout.MODEL} now has the new sample.* settings.")
-        if start.later or start.model.spec != inputs.spec:
+        if start.later or start.model.spec.sample != config.sample:
             world.first(lambda: _record(config, inputs))
         for problem in start.damaged.values():
             world.say(f"{problem}. The model is whole; more steps would start from {start.step:,}.")
@@ -79,9 +79,10 @@ def _announce(trainer: Trainer, start: Start) -> None:
             f"For {images}, the preset is {config.preset}: {steps:,} steps of "
             f"{config.train.batch_size:,} ({epochs:,.1f} epochs). {layout.CONFIG} has all settings."
         )
-        if len(trainer.stages()) > 1 and trainer.plan.stage < 3 and steps >= presets.FEWEST_STEPS:
-            minutes = timing.foresee(trainer) / 60  # the progress bar cannot know
-            world.say(f"That will take about {minutes:,.1f} minutes. The last steps are slower.")
+        if config.preset == "pictures" and trainer.plan.stage < 3 and steps >= presets.FEWEST_STEPS:
+            minutes = timing.foresee(trainer) / 60
+            slower = " The last steps are slower." * (len(trainer.stages()) > 1)
+            world.say(f"That will take about {minutes:,.1f} minutes.{slower}")
     if advice := plan.advice(config, world, data.shape.pixels):
         world.say(advice)
     if not len(data.test):

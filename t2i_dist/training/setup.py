@@ -40,7 +40,7 @@ def build_method(
     """Unless it is `fresh`, other weights are about to be loaded over it."""
     method = inputs.spec.build(config.run.seed).to(device)
     if method.uses_resnet(config.model):
-        method.take_resnet(perception.load(device).forward)
+        method.take_resnet(perception.load(device))
     if inputs.teacher:
         method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
     if fresh:

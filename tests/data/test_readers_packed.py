@@ -18,6 +18,9 @@ PNG = SAMPLES[0].png
 PACKERS = {
     "set.zip": zip_bytes,
     "set.tar": tar_bytes,
+    "set.tar.zst": lambda members: pytest.importorskip("compression.zstd").compress(
+        tar_bytes(members)
+    ),
     "set.tgz": lambda members: gzip.compress(tar_bytes(members)),
 }
 

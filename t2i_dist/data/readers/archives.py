@@ -19,7 +19,7 @@ from typing import IO, Any, Literal, cast
 from t2i_dist.data.readers.files import File, Member, incomplete, is_hidden, reading, size_of
 from t2i_dist.errors import UserError
 
-TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+TARS = (".tar", ".tgz", *(f".tar.{kind}" for kind in tarfile.TarFile.OPEN_METH if kind != "tar"))
 ARCHIVES = (".zip", *TARS)
 MAX_MEMBERS = 5_000_000
 # Pictures hardly compress, so an archive that grows this much holds something else.

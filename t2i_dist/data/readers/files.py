@@ -18,7 +18,11 @@ IMAGE_SUFFIXES = (
 )
 CAPTION_SUFFIXES = (".txt", ".caption")
 # What a decompressor raises for data that is cut or damaged.
-DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+DAMAGE: tuple[type[Exception], ...] = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+with contextlib.suppress(ImportError):  # a Python without it reads no .tar.zst
+    from compression.zstd import ZstdError
+
+    DAMAGE += (ZstdError,)
 
 # Numbers keep their spelling, since a caption is text. NaN is how pandas writes an empty cell.
 JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
