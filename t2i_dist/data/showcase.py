@@ -7,6 +7,8 @@ from t2i_dist.data.prepared import Prepared
 
 LOOKED_AT = 2000
 MEASURED_IMAGES = 256
+COMPARED_IMAGES, COMPARED_SIDE = 1024, 16
+TELLING = 0.75  # squared distance to the image of the nearest caption, over that to any
 LARGEST_DIGIT = 32  # pixels a side
 MID_TONES = 32, 223
 DIGIT_MID_TONES = 0.2  # the share of pixels that MNIST stays under, and Fashion-MNIST is far over
@@ -33,3 +35,24 @@ def looks_like_digits(data: Prepared) -> bool:
     count = len(data.train)
     pixels = data.train.images(order.samples_at(np.arange(min(count, MEASURED_IMAGES)), count, 0))
     return bool(np.mean(pixels == pixels.clip(*MID_TONES)) < DIGIT_MID_TONES)
+
+
+def caption_distance(data: Prepared) -> float:
+    """How far an image is from that of the nearest caption: about 1 if captions tell nothing."""
+    count = len(data.train)
+    rows = order.samples_at(np.arange(min(count, COMPARED_IMAGES)), count, 0)
+    stride = max(1, min(data.shape.sides) // COMPARED_SIDE)
+    images = (data.train.images(part)[:, ::stride, ::stride] for part in np.array_split(rows, 16))
+    pixels = np.concatenate(list(images), dtype=np.float32).reshape(len(rows), -1)
+    pooled = np.float32([own[0] for own in data.features(data.train.first_captions(rows))])
+    pooled -= pooled.mean(0)
+    closeness = pooled @ pooled.T / (np.linalg.norm(pooled, axis=1) + 1e-6)
+    np.fill_diagonal(closeness, -np.inf)
+    nearest = np.square(pixels - pixels[closeness.argmax(1)]).mean()
+    return float(nearest / max(1, 2 * pixels.var(0).mean()))
+
+
+def captions_fix_images(data: Prepared) -> bool:
+    """Whether most images have a caption of their own, which tells much of their pixels."""
+    own = data.shape.captioned and 2 * len(data.captions) > len(data.train) > 2
+    return own and caption_distance(data) < TELLING

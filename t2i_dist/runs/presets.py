@@ -11,7 +11,7 @@ import torch
 from t2i_dist.config import Config
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
-from t2i_dist.data.showcase import looks_like_digits
+from t2i_dist.data.showcase import captions_fix_images, looks_like_digits
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.runs import model_file
@@ -27,15 +27,15 @@ CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "
 CONVOLUTIONAL |= {"instance_noise", "feature_weight", "text"}
 
 
-def _diffusion(shape: Shape, on_gpu: bool) -> Settings:
+def _diffusion(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
     """Wider than for digits, and with a last step that a discriminator trains."""
     scale, wider = math.sqrt(shape.pixels) / 32, 1 + on_gpu
     patch = 2 if scale < 1.5 or (on_gpu and scale < 3) else 4 if scale < 5 else 8
-    # A caption that says much is learned at high noise, where nothing else tells the image.
-    mean = 0.8 if shape.captioned else 0.3
+    # A caption that fixes its image is learned at high noise, where nothing else tells the image.
+    mean = 0.8 if fixed else 0.3
     return {
         "model.patch": patch,
-        "model.width": wider * (64 if patch > 2 else 32 if shape.captioned else 48),
+        "model.width": wider * (64 if patch > 2 else 32 if fixed else 48),
         "model.widest": wider * 96,
         "model.blocks": wider,
         "model.core_width": wider * (384 if shape.captioned else 192),
@@ -43,25 +43,25 @@ def _diffusion(shape: Shape, on_gpu: bool) -> Settings:
         "model.embedding_width": wider * (192 if shape.captioned else 96),
         # Neighbouring pixels average noise away, so a larger image needs more of it.
         "model.time_mean": round(mean + 0.5 * math.log(max(1, scale)), 2),
-        "model.time_std": 1.2 if shape.captioned else 1.0,
-        "model.finishing_share": 0.14 if shape.captioned else 0.22,
-        "train.steps": 40_000 if on_gpu else 7000 if shape.captioned else 4600,
+        "model.time_std": 1.2 if fixed else 1.0,
+        "model.finishing_share": 0.14 if fixed else 0.22,
+        "train.steps": 40_000 if on_gpu else 7000 if fixed else 4600,
         "train.batch_size": 128 if on_gpu else 48,
         "optim.lr": 2e-3 / wider,
         "optim.muon_lr": 0.02 / wider,
         "optim.decay": 0.4,
         "optim.ema": 0.03,
         "sample.steps": 12,
-        "sample.guidance": 2.0 if shape.captioned else 6.0,
-        "sample.guided_times": [0.4, 1.0 if shape.captioned else 0.75],
-        "sample.temperature": 1.0 if shape.captioned else 1.05,
+        "sample.guidance": 2.0 if fixed else 6.0,
+        "sample.guided_times": [0.4, 1.0 if fixed else 0.75],
+        "sample.temperature": 1.0 if fixed else 1.05,
     }
 
 
-def _dcgan(shape: Shape, on_gpu: bool) -> Settings:
-    """With a discriminator on frozen features. Rich captions are first learned by regression."""
+def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
+    """On frozen features. Captions that fix their images start by regression."""
     wider = 1 + on_gpu
-    labelled = {
+    usual = {
         "model.projected": True,
         "model.width": wider * (48 if shape.pixels < 48**2 else 32),
         "model.noise_width": 64,
@@ -76,7 +76,7 @@ def _dcgan(shape: Shape, on_gpu: bool) -> Settings:
         "optim.decay": 0.3,
         "optim.ema": 0.1,
     }
-    captioned = {
+    regressing = {
         "model.text_width": 128,
         "model.text_scale": 1.0,
         "model.noise_width": 32,
@@ -93,7 +93,7 @@ def _dcgan(shape: Shape, on_gpu: bool) -> Settings:
         "optim.decay": 0.6,
         "optim.ema": 0.03,
     }
-    return labelled | (captioned if shape.captioned else {})
+    return usual | (regressing if fixed else {})
 
 
 FOR_PICTURES = {"diffusion": _diffusion, "dcgan": _dcgan}
@@ -124,8 +124,10 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         own |= config.model.get("backbone", "unet") != "unet"
         own |= config.method not in ("flow", "gan")
         preset = "digits" if own or looks_like_digits(data) else "pictures"
-    on_gpu = torch.cuda.is_available()
-    found = FOR_PICTURES[config.origin or ""](data.shape, on_gpu) if preset == "pictures" else {}
+    found = {}
+    if preset == "pictures":
+        measured = data.shape, captions_fix_images(data), torch.cuda.is_available()
+        found = FOR_PICTURES[config.origin](*measured)
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)

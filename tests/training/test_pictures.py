@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import jobs
 import on_null_gpu
@@ -55,6 +56,22 @@ def test_the_preset_follows_the_pictures_and_the_users_settings_win(tiny_data, c
     assert not resolve("dcgan", cards, "model.instance_noise=0.1").model["projected"]
     assert resolve("diffusion", cards, "preset=digits").model == digits.model
     assert resolve("paper-dcgan", cards).model == resolve("paper-dcgan", tiny_data).model
+
+
+@pytest.mark.parametrize("telling", [True, False])
+def test_a_gan_regresses_only_on_captions_that_fix_their_images(telling, cards, tmp_path):
+    """Otherwise it would learn the mean of each caption's images."""
+    colours, random = ["red", "green", "blue", "yellow"], np.random.default_rng(0)
+    for number in range(40):
+        named = colours[number % 4]
+        image = Image.new("RGB", (16, 16), named if telling else random.choice(colours))
+        image.putpixel(divmod(number, 16), (9, 9, 9))
+        image.save(tmp_path / f"{number}.png")
+        (tmp_path / f"{number}.txt").write_text(f"a {named} square, {named} all over, no. {number}")
+    assert jobs.command("prepare", tmp_path, "--out", tmp_path / "set") == 0
+    for data, regresses in [(tmp_path / "set", telling), (cards, False)]:
+        config = recipes.resolve("dcgan", [f"data.dir={data}"])
+        assert bool(config.model["regression_share"]) == regresses
 
 
 def test_a_small_set_gets_a_short_run(tiny_data):
