@@ -151,7 +151,8 @@ class Gan(Method):
         fakes = self.generate(conditioning.summary, batch.noise)
         summary = conditioning.summary.detach() if self.settings.text == "tokens" else None
         batch.kept.update(fakes=fakes.detach(), summary=summary)
-        losses = {} if batch.resting else self.discriminator.generator_loss(fakes, summary, batch)
+        regressing = batch.resting and self.settings.regression_share
+        losses = {} if regressing else self.discriminator.generator_loss(fakes, summary, batch)
         if self.settings.pixel_weight:
             losses["pixels"] = self.settings.pixel_weight * F.l1_loss(fakes, batch.images)
         return losses | conditioning.label_loss(batch.labels)

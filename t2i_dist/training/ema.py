@@ -21,13 +21,12 @@ class Ema:
         moving = {**weights, **self.statistics}
         self.sources = [torch.zeros(0, device=device), *moving.values()]  # a rank may hold none
         self.flat = torch.cat(self.sources)
+        # On a CPU, a fresh block of that size would cost page faults in every step.
+        self.scratch = torch.empty_like(self.flat) if self.flat.is_cpu else None
         sizes = [tensor.numel() for tensor in moving.values()]
         self.tensors = dict(zip(moving, self.flat.split(sizes), strict=True))
 
     def update(self, weight: Tensor) -> None:
         for name, statistic in self.statistics.items():  # a skipped step's forward pass moved them
             torch.where(statistic.isfinite(), statistic, self.tensors[name], out=statistic)
-        if weight.is_cpu and self.tensors:  # where a fresh block of memory costs page faults
-            torch._foreach_lerp_(list(self.tensors.values()), self.sources[1:], float(weight))
-        else:  # that call takes no weight on the device
-            self.flat.lerp_(torch.cat(self.sources), weight)
+        self.flat.lerp_(torch.cat(self.sources, out=self.scratch), weight)

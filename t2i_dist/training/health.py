@@ -76,7 +76,7 @@ def collapsed(made: np.ndarray, real: np.ndarray, steps_after_warmup: int) -> bo
     def deviation(images: np.ndarray, axes: int | tuple[int, int]) -> float:
         return math.sqrt(images.var(axes, np.float32).mean())
 
-    blank = deviation(made, (1, 2)) <= BLANK * deviation(real, (1, 2))
+    blank = deviation(made, (1, 2)) <= BLANK * max(deviation(real, (1, 2)), deviation(real, 0))
     saturated = np.isin(made, (0, 255)).mean() > 0.5
     if blank and not saturated and steps_after_warmup <= BLANK_STEPS:
         return False

@@ -61,7 +61,8 @@ def exercise(method, batch):
 
 
 def test_the_tests_cover_every_method():
-    assert {spec(recipe, Shape(28, 28, 1, ())).method for recipe in jobs.METHODS} == METHODS.keys()
+    covered = {spec(recipe, Shape(28, 28, 1, ())).method for recipe in jobs.METHODS}
+    assert covered == {name for name, method in METHODS.items() if method.trains}
 
 
 class OneDevice(TorchDispatchMode):

@@ -9,7 +9,7 @@ from t2i_dist import UserError
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
 from t2i_dist.runtime import weights
-from t2i_dist.text.clip import TOKEN_BLOCK, TOKENS_A_BATCH, Clip
+from t2i_dist.text.clip import TOKEN_BLOCK, Clip
 from t2i_dist.text.prompts import Prompts
 from t2i_dist.text.tree import Tree
 
@@ -51,13 +51,13 @@ def test_any_caption_equals_open_clips(reference, device):
     assert_open_clips(reference, captions, found)
 
 
-def test_captions_that_begin_alike_equal_open_clips_in_any_batches(reference, monkeypatch):
+def test_captions_that_begin_alike_equal_open_clips_in_any_batches(reference):
     captions = ["a red 7", "a red", "", "a red 7", "red 7", "a blue 7", "a <end_of_text> red"]
     encoder = Clip(CPU)
     tokens = [encoder.tokenize(caption)[0] for caption in captions]
     together = encoder.encode(tokens)
     assert_open_clips(reference, captions, together)
-    monkeypatch.setitem(TOKENS_A_BATCH, "cpu", 10)
+    encoder.tokens_a_batch = 10
     for apart, features in zip(encoder.encode(tokens), together, strict=True):
         np.testing.assert_allclose(apart, features, rtol=1e-3, atol=1e-3)
     assert encoder.encode([]) == []

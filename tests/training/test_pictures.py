@@ -1,6 +1,7 @@
 """The defaults for real pictures: how they are chosen, and that they train as exactly as any."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from t2i_dist import UserError
 from t2i_dist.models import perception
 from t2i_dist.runs import model_file, presets, recipes
 from t2i_dist.runtime import world
+from t2i_dist.training import preflight
+from t2i_dist.training.trainer import Trainer
 
 LATE = {
     "diffusion": ["model.finishing_share=0.5", "model.blocks=1"],
@@ -143,3 +146,13 @@ def test_both_stages_are_replayed_as_graphs(null_gpu, settings, tmp_path):
     cases = {r: ("whole_life", r, settings(r, r, "engine.graph=true")) for r in LATE}
     _, output = on_null_gpu.run(null_gpu, cases, tmp_path)
     assert (output.count("as a CUDA graph"), output.count("failed")) == (4, 0)
+
+
+@pytest.mark.parametrize("recipe", LATE)
+def test_no_loss_breaks_the_compilers_graph(recipe, settings, monkeypatch):
+    whole = partial(torch.compile, backend="eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", whole)
+    torch.compiler.reset()
+    config = recipes.resolve(recipe, settings(recipe, "run", "engine.compile=true"))
+    with world.join() as ranks:
+        assert Trainer(config, preflight.check(config, 1), None, ranks).speed_up() is None

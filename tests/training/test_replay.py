@@ -116,7 +116,9 @@ def mixed_lengths(tmp_path_factory):
 
 def test_captions_of_mixed_length_compile_once_and_give_one_graph(mixed_lengths, tmp_path):
     changes = jobs.overrides("diffusion", mixed_lengths, tmp_path, *FAST, "train.batch_size=4")
-    config = recipes.resolve("diffusion", [*changes, "engine.zero_stage=1", "model.width=4"])
+    config = recipes.resolve(
+        "diffusion", [*changes, "preset=digits", "engine.zero_stage=1", "model.width=4"]
+    )
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     with world.join() as ranks:

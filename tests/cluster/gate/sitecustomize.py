@@ -1,15 +1,16 @@
 """Holds a job at known points until a signal comes, so that none can miss a run of a few steps.
 
 On PYTHONPATH, it makes the rank that commits a file or folder named in HOLD_AT leave a mark
-beside it, and wait.
+beside it, and wait. Saves do not overlap training then, so that the steps wait too.
 """
 
 import os
 import time
+from concurrent import futures
 from pathlib import Path
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Slurm overrides what the tests set
-real_replace = os.replace
+real_replace, real_submit = os.replace, futures.ThreadPoolExecutor.submit
 
 
 def replace(source, target, **options):
@@ -23,4 +24,11 @@ def replace(source, target, **options):
             time.sleep(0.05)
 
 
-os.replace = replace
+def submit(pool, work, *arguments, **options):
+    future = real_submit(pool, work, *arguments, **options)
+    while getattr(work, "__qualname__", "").startswith("Saver.") and not future.done():
+        time.sleep(0.01)
+    return future
+
+
+os.replace, futures.ThreadPoolExecutor.submit = replace, submit
