@@ -111,7 +111,7 @@ class Flow(Method):
         return bool(values["finishing_share"])
 
     def take_resnet(self, perceive: Perceive) -> None:
-        assert self.discriminator
+        assert self.discriminator is not None
         self.discriminator.perceive = perceive
 
     def condition(self, text: Text) -> Conditioning:
@@ -152,7 +152,7 @@ class Flow(Method):
 
     def _with_finishing(self, batch: Batch, time: Tensor, conditioning: Conditioning) -> Losses:
         """Both kinds of step go through the network in one call, as ZeRO stage 3 needs."""
-        assert self.discriminator
+        assert self.discriminator is not None
         images, noise, count = batch.images, batch.noise, len(time)
         noisy = add_noise(images, time, noise)
         last = finishing.TIME + finishing.SPREAD * (2 * noise.uniform() - 1)
