@@ -26,14 +26,14 @@ def run_steps(trainer: Trainer, monitor: Monitor, saver: Saver, start: Start) ->
     """From the step after the start's. Returns the signals that stopped the run early."""
     config, validator, before = trainer.config, Validator(trainer), start.progress
     health = Health(monitor.tell, before["first_loss"] if before else None)
-    timers = Timers(config.checkpoint.minutes, trainer.world)
+    timers = Timers(config.checkpoint.minutes, trainer.world, trainer.plan.graph)
     steps = range(start.step + 1, config.train.steps + 1)
     feeds = monitor.timed(trainer.loader.feeds(steps, trainer.plan.rows))
     for step, feed in zip(steps, feeds, strict=True):
         monitor.record(step, trainer.step(step, feed, rate(config, step)))
         watchdog.step_done()
 
-        asked, due, last = timers.poll(), validator.due(step), step == config.train.steps
+        asked, due, last = timers.poll(step), validator.due(step), step == config.train.steps
         forced = last or bool(asked.signals)
         # Scoring may outlast the grace that a signal gives, so it comes after a save.
         save = forced or asked.save or step % config.checkpoint.every == 0 or "scores" in due

@@ -11,6 +11,7 @@ from t2i_dist.runtime import signals
 from t2i_dist.runtime.world import World
 
 LONGEST_SILENCE = 5.0  # seconds; slow steps are shown before `log.every` of them have passed
+STEPS_A_POLL = 4
 
 
 class Requests(NamedTuple):
@@ -20,8 +21,10 @@ class Requests(NamedTuple):
 
 
 class Timers:
-    def __init__(self, minutes: float, world: World) -> None:
+    def __init__(self, minutes: float, world: World, replays: bool) -> None:
+        """Where a step is one graph's replay, an exchange would be most of the host's work."""
         self.world, self.interval = world, 60 * minutes
+        self.every = STEPS_A_POLL if replays and world.size > 1 else 1
         self.saved()
         self.logged()
 
@@ -31,8 +34,10 @@ class Timers:
     def logged(self) -> None:
         self.next_log = time.monotonic() + LONGEST_SILENCE
 
-    def poll(self) -> Requests:
+    def poll(self, step: int) -> Requests:
         """One small exchange between the hosts. Only rank 0's clocks count."""
+        if step % self.every:
+            return Requests((), False, False)
         timers = [
             self.world.leads and time.monotonic() >= t for t in (self.next_save, self.next_log)
         ]
