@@ -14,9 +14,11 @@ fi
 
 ruff check .
 ruff format --check .
-mypy
+mypy & # it has one core, and takes minutes at first
+types=$!
 t2i-dist fetch
 pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal "$@"
+wait "$types"
 # The GPU tests need a process of their own.
 if (($# == 0)) && python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     pytest -m gpu

@@ -76,7 +76,9 @@ def test_a_killed_run_ends_with_the_unbroken_runs_bits(
     assert not list((tmp_path / "killed").rglob("*.draft"))
 
 
-@pytest.mark.parametrize("recipe", ["diffusion", "transformer"])
+@pytest.mark.parametrize(
+    "recipe", ["diffusion", pytest.param("transformer", marks=pytest.mark.exhaustive)]
+)
 def test_diffusion_moves_between_rank_counts_and_stages(recipe, overrides, bucket_data, tmp_path):
     def arguments(name, stage):
         own = [f"engine.zero_stage={stage}", *[f"data.dir={bucket_data}"] * (recipe != "diffusion")]
