@@ -163,3 +163,13 @@ def test_when_a_stopped_job_is_requeued(seen, status, steps, outcome, monkeypatc
     except SystemExit as stop:
         assert outcome in str(stop.code)
     assert (("scontrol", "requeue", "7_1") in calls) == (outcome == "requeued")
+
+
+def test_prepare_is_checked_before_it_is_queued(photo_tars, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = ["submit", "--cluster", "a100", "--dry-run", "prepare"]
+    assert jobs.command(*words, photo_tars, "--out", "set", "--size", 32, "--in-place") == 0
+    assert "runs/prepare/slurm" in capsys.readouterr().out
+    assert jobs.command(*words, "nowhere", "--out", "set") == 1
+    assert jobs.command(*words, photo_tars, "--out", "set", "--size", 4) == 1
+    assert not list(tmp_path.iterdir())
