@@ -73,13 +73,14 @@ def test_a_gan_regresses_only_on_captions_that_fix_their_images(telling, cards, 
         (tmp_path / f"{number}.txt").write_text(f"a {named} square, {named} all over, no. {number}")
     assert jobs.command("prepare", tmp_path, "--out", tmp_path / "set") == 0
     for data, regresses in [(tmp_path / "set", telling), (cards, False)]:
-        config = recipes.resolve("dcgan", [f"data.dir={data}"])
+        config = recipes.resolve("dcgan", [f"data.dir={data}", "run.dir=nowhere"])
         assert bool(config.model["regression_share"]) == regresses
 
 
 def test_a_small_set_gets_a_short_run(tiny_data):
     def steps(*extra):
-        return recipes.resolve("diffusion", [f"data.dir={tiny_data}", *extra]).train.steps
+        own = [f"data.dir={tiny_data}", "run.dir=nowhere", *extra]
+        return recipes.resolve("diffusion", own).train.steps
 
     assert steps("train.batch_size=10") == presets.MOST_EPOCHS * 200 // 10
     assert (steps(), steps("train.steps=5000")) == (presets.FEWEST_STEPS, 5000)

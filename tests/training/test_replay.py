@@ -1,5 +1,7 @@
 """The fast step and its check, with real values: on a CPU, or where there is one, a GPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -114,7 +116,11 @@ def mixed_lengths(tmp_path_factory):
     return out
 
 
-def test_captions_of_mixed_length_compile_once_and_give_one_graph(mixed_lengths, tmp_path):
+def test_captions_of_mixed_length_compile_once_and_give_one_graph(
+    mixed_lengths, tmp_path, monkeypatch
+):
+    # Tracing decides both, and generating code would take minutes.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     changes = jobs.overrides("diffusion", mixed_lengths, tmp_path, *FAST, "train.batch_size=4")
     config = recipes.resolve(
         "diffusion", [*changes, "preset=digits", "engine.zero_stage=1", "model.width=4"]

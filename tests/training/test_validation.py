@@ -17,7 +17,7 @@ from t2i_dist.training.trainer import Trainer
 from t2i_dist.training.validation import Validator
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.exhaustive), 3])
 def test_a_sharded_average_validates_and_exports_as_a_whole_one_does(stage, overrides, tmp_path):
     def settings(name):
         return overrides("diffusion", tmp_path / name, "log.held_out_every=3")
