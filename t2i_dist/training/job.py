@@ -128,6 +128,7 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
     if config.train.minutes and not saved:
         with watchdog.slow():
             config = timing.fit_to_minutes(config, inputs, world)
+        steps = config.train.steps
     trainer = build(config, inputs, saved, world)
     del saved  # which holds its shards open
     world.first(lambda: checkpoints.tidy(folder, start.damaged))

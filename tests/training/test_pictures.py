@@ -91,7 +91,8 @@ def test_minutes_become_steps_once(tiny_data, tmp_path, capsys):
     with pytest.raises(UserError, match="not both"):
         recipes.resolve("diffusion", [*words, "train.minutes=1", "train.steps=5"])
     assert jobs.command("train", *words, "train.minutes=0.005") == 0
-    [steps] = re.findall(r"comes to (\d+) steps", capsys.readouterr().out)
+    steps, finished = re.findall(r"(?:comes to|Finished) (\d+) steps", capsys.readouterr().out)
+    assert finished == steps
     assert model_file.read(tmp_path).metadata.step == int(steps)
     for again in ([*words, "train.minutes=0.005"], ["--config", tmp_path / "config.yaml"]):
         assert jobs.command("train", *again) == 0
