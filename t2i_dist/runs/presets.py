@@ -20,7 +20,7 @@ type Settings = dict[str, Any]  # by dotted key
 
 # Memorising starts after a number of steps that grows in proportion to the set's size.
 MOST_EPOCHS = 80
-FEWEST_STEPS = 200
+FEWEST_STEPS = 50
 TOKENS = {"transformer": 64, "transformer-256": 256}
 # Settings of the convolutional discriminator alone. Giving one asks for that discriminator.
 CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "group"}

@@ -45,6 +45,7 @@ def _compile[F: Callable[..., Any]](function: F) -> F:
     """Shapes are fixed, so nothing compiles again in mid-run, where it would stall all ranks."""
     # None of these bears on us: text features are fp16 on purpose, and a CPU needs no CUDA.
     warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # its own calls
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     torch._dynamo.config.recompile_limit = 64  # shapes, text lengths and sizes of micro-batch

@@ -83,7 +83,10 @@ def test_a_small_set_gets_a_short_run(tiny_data):
         return recipes.resolve("diffusion", own).train.steps
 
     assert steps("train.batch_size=10") == presets.MOST_EPOCHS * 200 // 10
-    assert (steps(), steps("train.steps=5000")) == (presets.FEWEST_STEPS, 5000)
+    assert (steps("train.batch_size=1000"), steps("train.steps=5000")) == (
+        presets.FEWEST_STEPS,
+        5000,
+    )
 
 
 def test_minutes_become_steps_once(tiny_data, tmp_path, capsys):
