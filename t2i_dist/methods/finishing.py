@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from t2i_dist.data.shape import Shape
-from t2i_dist.methods.projected import ProjectedAdversary, ProjectedSettings
+from t2i_dist.methods.projected import ProjectedAdversary, ProjectedSettings, cheap_side
 from t2i_dist.models.text_reader import Conditioning
 
 TIME, SPREAD = 0.5, 0.1  # it trains on times this far to either side
@@ -21,7 +21,7 @@ def discriminator(text_width: int, shape: Shape) -> ProjectedAdversary:
     """No term compares the images of a batch, so a step is the same on any number of ranks."""
     settings = ProjectedSettings(
         discriminator_width=32,
-        perceived_side=min(128, max(48, round(shape.pixels**0.5))),
+        perceived_side=cheap_side(shape),
         perceptual_weight=3.0,
         spacing_weight=0,
         matching_weight=0,

@@ -40,6 +40,11 @@ class ProjectedSettings(AdversarySettings):
     perceptual_weight: Weight = 0.0  # between the features of a fake, and of its own real image
 
 
+def cheap_side(shape: Shape) -> int:
+    """A `perceived_side` that is enough where each fake is also compared with its real image."""
+    return min(128, max(48, round(shape.pixels**0.5)))
+
+
 def _spacing(maps: Tensor) -> Tensor:
     """The mean distance from an image to its nearest others in the batch, as a root mean square."""
     with torch.autocast(maps.device.type, enabled=False):

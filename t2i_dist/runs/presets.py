@@ -14,6 +14,7 @@ from t2i_dist.data.shape import Shape
 from t2i_dist.data.showcase import captions_fix_images, looks_like_digits
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
+from t2i_dist.methods.projected import cheap_side
 from t2i_dist.runs import model_file
 
 type Settings = dict[str, Any]  # by dotted key
@@ -80,7 +81,7 @@ def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "model.text_width": 128,
         "model.text_scale": 1.0,
         "model.noise_width": 32,
-        "model.perceived_side": min(128, max(48, round(shape.pixels**0.5))),
+        "model.perceived_side": cheap_side(shape),
         "model.regression_share": 0.6,
         "model.pixel_weight": 20.0,
         "model.perceptual_weight": 4.0,
