@@ -4,18 +4,17 @@ It gets an easier task than ours: its captions are the ten bare digits, and its 
 features are tensors in memory before its clock starts.
 """
 
-import time
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
 from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
-from diffusers.training_utils import EMAModel
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks import accelerated
 from t2i_dist.data.batch import to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
 from t2i_dist.data.showcase import showcase
@@ -23,7 +22,6 @@ from t2i_dist.runtime import hardware
 from t2i_dist.text.features import Text
 
 NO_CAPTION = 10
-WARMUP_STEPS = 50
 
 
 class Tuning(NamedTuple):
@@ -71,29 +69,16 @@ class Peer:
         return F.mse_loss(guess.sample.float(), self.noising.get_velocity(images, noise, times))
 
     def train(self, seconds: float) -> int:
-        """The cosine schedule follows the clock, so that it ends on time. Returns the steps."""
-        accelerator = Accelerator(mixed_precision="bf16" if self.bf16 else "no")
-        unet, optimizer, loader = accelerator.prepare(
-            self.unet,
-            torch.optim.AdamW(self.unet.parameters(), betas=(0.9, 0.99), fused=True),
-            DataLoader(TensorDataset(*_tensors(self.data.train)), self.tuning.batch, shuffle=True),
-        )
-        average = EMAModel(unet.parameters(), use_ema_warmup=True, power=0.75, foreach=True)
-        began, step = time.perf_counter(), 0
-        while True:
-            for images, labels in loader:
-                if (share := (time.perf_counter() - began) / seconds) >= 1:
-                    average.copy_to(self.unet.eval().parameters())
-                    return step
-                step += 1
-                rate = min(1, step / WARMUP_STEPS) * float(1 + np.cos(np.pi * share)) / 2
-                optimizer.param_groups[0]["lr"] = self.tuning.lr * rate
-                dropped = torch.rand(len(labels), device=self.device) < 0.1
-                accelerator.backward(self._loss(unet, images, labels.where(~dropped, NO_CAPTION)))
-                accelerator.clip_grad_norm_(unet.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                average.step(unet.parameters())
+        """Returns the steps."""
+        loader = DataLoader(TensorDataset(*_tensors(self.data.train)), self.tuning.batch, True)
+
+        def loss(unet: torch.nn.Module, batch: list[Tensor]) -> Tensor:
+            images, labels = (each.to(self.device) for each in batch)
+            dropped = torch.rand(len(labels), device=self.device) < 0.1
+            return self._loss(unet, images, labels.where(~dropped, NO_CAPTION))
+
+        epochs = chain.from_iterable(repeat(loader))
+        return accelerated.train(self.unet, loss, epochs, self.tuning.lr, seconds)
 
     @torch.no_grad()
     def held_out_loss(self) -> float:

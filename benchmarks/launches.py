@@ -68,6 +68,16 @@ def show_rows(settings: Sequence[str]) -> None:
             ranks.say(f"| `{recipe}` | {ranks.size} | {' | '.join(cells)} |")
 
 
+def on_null_gpu(count: int, *arguments: str) -> None:
+    """Run Python on that many, and print the rows of its table."""
+    variables = {"NULLGPU_COUNT": str(count), "PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    line = [NULL_GPU, sys.executable, *arguments]
+    done = subprocess.run(line, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    print(*(row for row in done.stdout.splitlines() if row[:1] == "|"), sep="\n", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", help="such as engine.compile=true")
@@ -79,9 +89,4 @@ if __name__ == "__main__":
     print("|---" * 8 + "|")
     for count in RECIPES:
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={count}"]
-        line = [NULL_GPU, sys.executable, *torchrun, "-m", "benchmarks.launches", *settings]
-        variables = {"NULLGPU_COUNT": str(count), "PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
-        done = subprocess.run(line, env=os.environ | variables, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        print(*(row for row in done.stdout.splitlines() if row[:1] == "|"), sep="\n", flush=True)
+        on_null_gpu(count, *torchrun, "-m", "benchmarks.launches", *settings)

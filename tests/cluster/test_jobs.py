@@ -182,6 +182,15 @@ def test_a_submitted_evaluation_writes_its_scores(submit, trained):
 
 
 @pytest.mark.slurm
+@pytest.mark.exhaustive
+def test_two_nodes_prepare_the_set_of_one(submit, photo_tars, bucket_data):
+    options = ["--size", "32", "--fit", "buckets", "--in-place", "--test-share", "0.2"]
+    [job] = submit("cluster.nodes=2", "prepare", photo_tars, "--out", "my set", *options)
+    assert job.ends("COMPLETED").count("Skipped 2") == 1
+    assert jobs.snapshot("my set") == jobs.snapshot(bucket_data)
+
+
+@pytest.mark.slurm
 def test_slurms_refusal_is_short(cluster, arguments, capsys):
     assert jobs.command("submit", "--cluster=a100", "cluster.partition=none", *arguments("a")) == 1
     refusal, _ = capsys.readouterr().err.splitlines()

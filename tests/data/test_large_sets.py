@@ -18,7 +18,7 @@ from PIL import Image
 import jobs
 import t2i_dist
 from t2i_dist import UserError, config
-from t2i_dist.data import order
+from t2i_dist.data import order, prepared, sharding
 from t2i_dist.data.images import Frame, conform
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Prepared
@@ -87,6 +87,18 @@ def test_several_ranks_prepare_the_same_set(ranks, in_place, photo_tars, tmp_pat
     line = [*jobs.launcher("t2i_dist.prepare", ranks), photo_tars, "--out", tmp_path / "shared"]
     assert jobs.finish(jobs.start([*line, *options])).count("Skipped 2") == 1
     assert jobs.snapshot(tmp_path / "shared") == jobs.snapshot(tmp_path / "alone")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("reached", [f"{sharding.PARTS}/**/*.json", prepared.FEATURES])
+def test_killed_ranks_are_carried_on_by_one(reached, photo_tars, bucket_data, tmp_path):
+    words = [photo_tars, "--out", tmp_path / "set", *BUCKETS, "--in-place"]
+    process = jobs.start([*jobs.launcher("t2i_dist.prepare", 2), *words])
+    jobs.wait_for(lambda: any((tmp_path / ".set.partial").glob(reached)), process)
+    jobs.kill(process)
+    assert not (tmp_path / "set").exists()
+    assert jobs.command("prepare", *words) == 0
+    assert jobs.snapshot(tmp_path / "set") == jobs.snapshot(bucket_data)
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
