@@ -1,6 +1,7 @@
 """Failures that the user can cure, and that are therefore shown without a traceback."""
 
 import errno
+import signal
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PEER_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
@@ -12,6 +13,17 @@ class UserError(Exception):
 
 class SharedError(UserError):
     """A `UserError` that every rank raises, and that only the first rank prints."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended a run early, after a save. As with Ctrl-C, `except Exception` lets it pass."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        super().__init__(number)
+        self.signal = number
+
+    def __str__(self) -> str:
+        return f"The run was saved, and stopped on {self.signal.name}. The same call resumes it."
 
 
 def explain(error: BaseException) -> str | None:

@@ -12,6 +12,7 @@ import jobs
 ROWS = [
     {"__init__", "__main__", "prepare", "train", "evaluate"},
     {"commands"},
+    {"api"},
     {"cluster", "report"},
     {"training"},
     {"evaluation"},

@@ -16,11 +16,12 @@ from typing import NoReturn
 
 import click
 
+from t2i_dist import api
 from t2i_dist.commands.options import overrides_argument, recipe_option
 from t2i_dist.commands.prepare import prepare
 from t2i_dist.commands.results import evaluate, report, sample
 from t2i_dist.commands.submit import submit
-from t2i_dist.errors import SharedError, explain
+from t2i_dist.errors import SharedError, Stopped, explain
 from t2i_dist.runtime import signals
 
 RANK_0_GRACE = 2  # seconds; torchrun kills all ranks when one exits, perhaps before rank 0 prints
@@ -42,17 +43,13 @@ for command in (prepare, sample, evaluate, report, recipe_option(submit)):
 def train(recipe: str, overrides: tuple[str, ...]) -> None:
     """Train a model. The same command again resumes it."""
     signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
-    from t2i_dist.runs import recipes
-    from t2i_dist.runtime import watchdog, world
-    from t2i_dist.training import job
+    from t2i_dist.runtime import world
 
-    with world.join() as ranks:
-        with ranks.together():
-            config = recipes.resolve(recipe, overrides)
-        with watchdog.watch(config.engine.timeout, ranks.rank, ranks.store):
-            stops = job.train(config, ranks)
-    if stops:
-        sys.exit(128 + stops[0])
+    try:
+        with world.join():
+            api.train(recipe, overrides)
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
 
 
 @commands.command(hidden=True)
@@ -111,8 +108,6 @@ def main(arguments: list[str] | None = None) -> None:
     atexit.register(_skip_last_collection)  # before the libraries' handlers, so it runs after them
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    for pattern in (".*torch.distributed.* is deprecated", r"barrier\(\): using the device"):
-        warnings.filterwarnings("ignore", pattern)  # about DeepSpeed's calls, and harmless
     try:
         commands.main(arguments, "t2i-dist", standalone_mode=False, obj=main)  # for `submit`
     except click.exceptions.NoArgsIsHelpError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from t2i_dist import api
 from t2i_dist.commands.options import FOLDER, PATH, parse_sides
 
 
@@ -67,15 +68,12 @@ from t2i_dist.commands.options import FOLDER, PATH, parse_sides
 @click.option("--image-column", help="The table's column of images, if it cannot be told.")
 @click.option("--caption-column", help="The table's column of captions, likewise.")
 @click.option("--label-column", help="The table's column of labels, likewise.")
-def prepare(source: str, out: Path, autoencoder: str | None, **options: Any) -> None:
+def prepare(source: str, out: Path, size: tuple[int, int] | None, **options: Any) -> None:
     """Turn captioned images into shards and text features.
 
     SOURCE is a folder, an archive or a table, or else `mnist` or `cifar10`.
     """
-    from t2i_dist.data.options import Options
-    from t2i_dist.runs import preparing
     from t2i_dist.runtime import world
 
-    with world.join() as ranks:
-        chosen = ranks.first(lambda: Options(**options))
-        preparing.prepare(source, out, chosen, autoencoder, ranks)
+    with world.join():
+        api.prepare(source, out, size=size and size[::-1], **options)

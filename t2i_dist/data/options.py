@@ -1,9 +1,10 @@
 """The options of `prepare`, and the hash by which it recognises a set that it has made."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from PIL import ImageColor
 
@@ -19,6 +20,12 @@ from t2i_dist.text.features import MAX_CHARACTERS
 SMALLEST, LARGEST = 8, 512
 FOR_READERS = ("classes", "image_column", "caption_column", "label_column", "lines", "caption")
 IN_FORMAT_1 = ("size", "channels", "classes", "image_column", "caption_column", "label_column")
+CHOICES = {
+    "fit": get_args(Fit.__value__),
+    "lines": get_args(Lines.__value__),
+    "channels": (1, 3),
+    "features": ("store", "live"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,9 @@ class Options:
     features: Literal["store", "live"] = "store"
 
     def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in (*choices, getattr(Options, name)):
+                raise UserError(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}.")
         if self.size is not None and not all(SMALLEST <= n <= LARGEST for n in self.size):
             raise UserError(
                 f"--size must be from {SMALLEST} to {LARGEST} pixels a side, "
@@ -50,6 +60,11 @@ class Options:
             raise UserError(f"--caption must have at most {MAX_CHARACTERS:,} characters.")
         parse_colour(self.background)
         encoders.by_name(self.text)
+
+    def check_for_pairs(self) -> None:
+        of_files = {*FOR_READERS, "in_place"} - {"caption"}
+        if unfit := sorted(of_files & self.changed.keys()):
+            raise UserError(f"{unfit[0]} is for a source on disk. Leave it out for an iterable.")
 
     @property
     def for_readers(self) -> dict[str, Any]:
@@ -82,6 +97,15 @@ class Options:
         texts = [name for names in listing.caption_files.values() for name in names]
         for names in (source.files, listing.images, listing.images + texts, *listing.opened[:1]):
             yield files.fingerprint([1, is_mnist or listing.signature(names), chosen])
+
+
+def sides_of(size: int | tuple[int, int]) -> tuple[int, int]:
+    """The height and the width, from a side or from (width, height)."""
+    try:
+        width, height = size if isinstance(size, tuple | list) else (size, size)
+        return operator.index(height), operator.index(width)
+    except (TypeError, ValueError):
+        raise UserError(f"size is a side in pixels, or (width, height), not {size!r}.") from None
 
 
 def parse_colour(text: str) -> Colour:

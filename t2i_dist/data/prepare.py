@@ -195,10 +195,12 @@ def _commit(draft: Path, target: Path) -> None:
     (target / ".lock").unlink()
 
 
-def prepare(name: str, out: Path, options: Options, world: World | None = None) -> None:
+def prepare(
+    name: str, out: Path, options: Options, world: World | None = None, found: str | None = None
+) -> None:
     """`name` is a path, `mnist` or `cifar10`. The same call again finishes an interrupted one.
 
-    With a `world`, it is a collective.
+    With a `world`, it is a collective. `found` is said in place of the source's layout.
     """
     world = world or World(hardware.default_device())
     target = out.resolve()
@@ -238,7 +240,7 @@ def prepare(name: str, out: Path, options: Options, world: World | None = None) 
             return
         with world.together():
             source = opened()
-        world.say(f"Found {source.layout} in {name}.")
+        world.say(found or f"Found {source.layout} in {name}.")
         try:
             lines = _build(source, draft, out, options, world)
         except UserError:

@@ -2,8 +2,12 @@
 
 __lazy_modules__ = ["t2i_dist.models.pretrained_codec", "t2i_dist.runs.autoencoders"]
 
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
+from t2i_dist.data.pairs import Pair, as_tar
 from t2i_dist.data.prepare import Options
 from t2i_dist.data.prepare import prepare as prepare_set
 from t2i_dist.data.prepared import Prepared
@@ -25,12 +29,30 @@ def _fetch_resnet(data: Prepared) -> None:
         print(f"The set is ready, but `diffusion` and `dcgan` will need one more file. {error}")
 
 
+def _prepare_pairs(source: Iterable[Pair], out: Path, options: Options, world: World) -> None:
+    """Only rank 0 goes through its iterable."""
+    with ExitStack() as stack:
+
+        def write() -> Path:
+            options.check_for_pairs()
+            return stack.enter_context(as_tar(source, out))
+
+        prepare_set(str(world.first(write)), out, options, world, "Found (image, caption) pairs.")
+
+
 def prepare(
-    source: str, out: Path, options: Options, autoencoder: str | None, world: World
+    source: str | os.PathLike[str] | Iterable[Pair],
+    out: Path,
+    options: Options,
+    autoencoder: str | None,
+    world: World,
 ) -> None:
     """A collective. A finished set can be given its autoencoder by the same command."""
     named = world.first(lambda: find(autoencoder)) if autoencoder else None
-    prepare_set(source, out, options, world)
+    if isinstance(source, str | os.PathLike):
+        prepare_set(os.fspath(source), out, options, world)
+    else:
+        _prepare_pairs(source, out, options, world)
     world.first(lambda: _fetch_resnet(Prepared(out)))
     if named:
         add(Prepared(out), named, world)

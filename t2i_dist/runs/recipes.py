@@ -1,7 +1,8 @@
 """From a recipe's name or file, and the command line's overrides, to a checked config."""
 
 import io
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,7 +132,20 @@ def _inherited(config: Config) -> dict[str, Any]:
     return {}
 
 
-def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
+def by_key(overrides: Mapping[str, object] | Sequence[str]) -> dict[str, object]:
+    """From nested or dotted values, or from words, whose values stay text until checked."""
+    if isinstance(overrides, Mapping):
+        values = flatten(overrides).items()
+        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values}
+    found: dict[str, object] = {}
+    for word in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, found[key] = word.partition("=")
+        if not equals:
+            raise UserError(f"Write settings as key=value, not {word!r}; a recipe is --config.")
+    return found
+
+
+def resolve(name: str = DEFAULT, overrides: Mapping[str, object] | Sequence[str] = ()) -> Config:
     """The shipped recipe, under the user's files, under the overrides.
 
     Some recipes also take a preset that suits the data.
@@ -140,11 +154,7 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
     """
     path = find(name, RECIPES, "recipe")
     origin, shipped, given = _inherit(path)
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals:
-            raise UserError(f"Write settings as key=value, not {override!r}; a recipe is --config.")
-        given[key] = value  # as text: the schema knows which type it should be
+    given |= by_key(overrides)
     # A config that we wrote has its `origin`, and holds the steps that the minutes came to.
     if {"train.steps", "train.minutes"} <= given.keys() and "origin" not in given:
         raise UserError("Give train.minutes or train.steps, and not both.")

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager, suppress
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,25 @@ def settle_rank(local_rank: int, local_ranks: int) -> None:
             os.sched_setaffinity(0, allowed[local_rank * threads :][:threads])
 
 
+def _set_arithmetic(flush: bool = True, benchmark: bool = True, tf32: bool = False) -> None:
+    torch.set_flush_denormal(flush)  # Adam's second moments decay into them, and they are slow
+    torch.backends.cudnn.benchmark = benchmark
+    torch.backends.cudnn.allow_tf32 = tf32  # fp32 means fp32; the fast choice is bf16
+
+
+@contextmanager
+def tuned() -> Iterator[None]:
+    """As much of `tune` as can be undone."""
+    flushes = sys.float_info.min / 2 == 0  # torch has no getter
+    before = flushes, torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32
+    _set_arithmetic()
+    expect_large_tensors()
+    try:
+        yield
+    finally:
+        _set_arithmetic(*before)
+
+
 def tune() -> None:
     """Process-wide settings for speed. Only commands call this: `t2i_dist.load` does not."""
     # By default glibc returns each freed activation to the kernel, and faults it in again.
@@ -88,6 +109,4 @@ def tune() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    torch.set_flush_denormal(True)  # Adam's second moments decay into them, and they are slow
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32; the fast choice is bf16
+    _set_arithmetic()

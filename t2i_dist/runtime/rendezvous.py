@@ -32,9 +32,13 @@ class Member(NamedTuple):
     problem: str | None
 
 
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def open_store() -> tuple[dist.Store, int, int]:
     """The job's store, this rank's number, and how many ranks there are."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if launched_ranks() == 1:
         # DeepSpeed needs a group even when alone, and this one listens on no outside address.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         if name := _interface(LOOPBACK):

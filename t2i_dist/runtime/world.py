@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -13,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from t2i_dist.errors import SharedError, UserError, explain
+from t2i_dist.errors import SharedError, Stopped, UserError, explain
 from t2i_dist.runtime import hardware, rendezvous, watchdog
 
 CONNECTING = timedelta(seconds=60)  # counted from when all ranks have arrived
@@ -86,12 +89,32 @@ class World:
         return cast(T, self.gather(result)[0])
 
 
-def _connect(backend: str, store: dist.Store, rank: int, size: int) -> list[Any]:
-    """Start the default group, and return two more for the hosts."""
+_joined: ContextVar[World | None] = ContextVar("joined", default=None)
+_agreed = threading.Event()  # all ranks have left the last `visit` together
+
+
+def joined() -> World | None:
+    """The ranks, inside `join`."""
+    return _joined.get()
+
+
+def backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def mute_deepspeed_warnings() -> None:
+    """torch warns of two of DeepSpeed's calls, which are harmless."""
+    for pattern in (".*torch.distributed.* is deprecated", r"barrier\(\): using the device"):
+        warnings.filterwarnings("ignore", pattern)
+
+
+def _connect(kind: str, store: dist.Store, rank: int, size: int) -> list[Any]:
+    """Start the default group, unless the caller has, and return two more for the hosts."""
     try:
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=CONNECTING
-        )
+        if not dist.is_initialized():
+            dist.init_process_group(
+                kind, store=store, rank=rank, world_size=size, timeout=CONNECTING
+            )
         hosts: list[Any] = [dist.new_group(backend="gloo", timeout=CONNECTING) for _ in range(2)]
     except RuntimeError as error:
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
@@ -121,29 +144,50 @@ def _start() -> World:
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the GPU's number
     elif size > 1:
         hardware.settle_rank(local_rank, int(os.getenv("LOCAL_WORLD_SIZE", 0)))
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    atexit.register(_disconnect)
     if size == 1:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(dist.destroy_process_group)
+        dist.init_process_group(backend(device), store=store, rank=rank, world_size=size)
         return World(device)
-    control, background = _connect(backend, store, rank, size)
+    control, background = _connect(backend(device), store, rank, size)
     return World(device, rank, size, control, store, background)
 
 
-def _leave(world: World) -> None:
+def _disconnect() -> None:
+    """Several ranks do so only if all have ended their work: NCCL would wait for the others."""
+    if dist.is_initialized() and (dist.get_world_size() == 1 or _agreed.is_set()):
+        dist.destroy_process_group()
+
+
+def _agree(world: World) -> None:
     if world.size > 1:
         dist.barrier(world.control)  # leaving before the others can abort them
-        dist.destroy_process_group()
+    _agreed.set()
+
+
+@contextmanager
+def visit() -> Iterator[World]:
+    """The ranks that torchrun or Slurm started, which stay connected for the next visit."""
+    world = _start()
+    _agreed.clear()
+    try:
+        yield world
+    except (SharedError, Stopped):
+        _agree(world)
+        raise
+    _agree(world)
 
 
 @contextmanager
 def join() -> Iterator[World]:
-    """Join the ranks that torchrun or Slurm started, or be the only one."""
+    """For a command, which owns its process: tune that, and join the ranks or be the only one."""
     hardware.tune()
+    mute_deepspeed_warnings()
     world = _start()
+    token = _joined.set(world)
     try:
-        yield world
-    except SharedError:
-        _leave(world)
-        raise
-    _leave(world)
+        with visit():
+            yield world
+    finally:
+        _joined.reset(token)
+        if world.size > 1:
+            _disconnect()

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import yaml
+
 from t2i_dist.config import Config
 from t2i_dist.errors import SharedError, UserError, is_out_of_memory
 from t2i_dist.inference.pipeline import Pipeline
-from t2i_dist.runs import layout, model_file, presets, training_set
+from t2i_dist.runs import layout, model_file, presets, recipes, training_set
 from t2i_dist.runs.checkpoint import Checkpoint, length_of
 from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
@@ -169,6 +171,12 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
         with watchdog.slow():
             world.say(world.first(copies))
     return ()
+
+
+def settled(config: Config) -> Config:
+    """As the run's folder has it, with the steps that train.minutes came to and a teacher's set."""
+    path = Path(config.run.dir, layout.CONFIG)
+    return recipes.parse(yaml.safe_load(path.read_bytes())) if path.is_file() else config
 
 
 def train(config: Config, world: World) -> Stops:
