@@ -24,8 +24,18 @@ if TYPE_CHECKING:
     from t2i_dist.data.pairs import Pair
     from t2i_dist.data.readers import Lines
     from t2i_dist.evaluation.evaluator import Score
+    from t2i_dist.training.forecast import Forecast
 
-__all__ = ["PreparedSet", "Stopped", "TrainedRun", "UserError", "evaluate", "prepare", "train"]
+__all__ = [
+    "PreparedSet",
+    "Stopped",
+    "TrainedRun",
+    "UserError",
+    "dry_run",
+    "evaluate",
+    "prepare",
+    "train",
+]
 
 type Place = str | os.PathLike[str]
 type Settings = Mapping[str, object] | Sequence[str]
@@ -133,9 +143,13 @@ def prepare(
     return PreparedSet(folder, *counts, shape.sides[::-1], shape.channels, shape.classes, sheet)
 
 
-def _overrides(
-    settings: Settings, data: Place | None, out: Place | None, start_from: Place | None
-) -> dict[str, object]:
+def _resolve(
+    recipe: Place,
+    settings: Settings,
+    data: Place | None,
+    out: Place | None,
+    start_from: Place | None,
+) -> Config:
     from t2i_dist.runs import recipes
 
     given = recipes.by_key(settings)
@@ -144,7 +158,7 @@ def _overrides(
             if key in given:
                 raise UserError(f"{key} is given twice: in the settings, and as an argument.")
             given[key] = os.fspath(place)
-    return given
+    return recipes.resolve(os.fspath(recipe), given)
 
 
 def train(
@@ -161,13 +175,13 @@ def train(
     `data`, `out` and `start_from` are short for the settings data.dir, run.dir and start_from.
     On Ctrl-C, TERM or USR2, it saves a checkpoint and raises `Stopped`.
     """
-    from t2i_dist.runs import layout, recipes
+    from t2i_dist.runs import layout
     from t2i_dist.runtime import process, watchdog, world
     from t2i_dist.training import job
 
     with process.borrow() as ranks, ExitStack() as stack:
         with ranks.together():
-            config = recipes.resolve(os.fspath(recipe), _overrides(settings, data, out, start_from))
+            config = _resolve(recipe, settings, data, out, start_from)
         if world.joined() or ranks.size > 1:  # it kills the process, which a notebook must outlive
             stack.enter_context(watchdog.watch(config.engine.timeout, ranks.rank, ranks.store))
         if stops := job.train(config, ranks):
@@ -176,6 +190,24 @@ def train(
         config = ranks.first(lambda: job.settled(config))
     preview = layout.preview(folder, config.train.steps)
     return TrainedRun(folder, config, folder / layout.MODEL, preview if preview.is_file() else None)
+
+
+def dry_run(
+    recipe: Place = "diffusion",
+    settings: Settings = (),
+    *,
+    data: Place | None = None,
+    out: Place | None = None,
+    start_from: Place | None = None,
+) -> Forecast:
+    """Check all that `train` would, and say what to expect of it. Nothing is left on the disk."""
+    from t2i_dist.runtime import process
+    from t2i_dist.training import forecast
+
+    with process.borrow() as ranks:
+        with ranks.together():
+            config = _resolve(recipe, settings, data, out, start_from)
+        return forecast.make(config, ranks)
 
 
 def evaluate(

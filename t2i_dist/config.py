@@ -38,82 +38,92 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
+# `t2i-dist recipes NAME` shows the comment beside or above each field as its meaning.
 class Run(Section):
-    dir: Name
-    seed: Annotated[int, Field(ge=0)] = 0
+    dir: Name  # the run's folder
+    seed: Annotated[int, Field(ge=0)] = 0  # of the first weights, the data's order and the noise
 
 
 class Data(Section):
-    dir: Name = DEFAULT_DATA
-    stream: Auto | bool = "auto"
-    workers: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"
-    flip: bool = False
-    bare_labels: Share = 0.25
-    caption_dropout: Share = 0.0
+    dir: Name = DEFAULT_DATA  # a set that `prepare` has made
+    stream: Auto | bool = "auto"  # read from the disk; auto keeps a small set in memory
+    workers: Auto | Annotated[int, Field(ge=1, le=256)] = "auto"  # threads that read when streaming
+    flip: bool = False  # mirror half of the images
+    bare_labels: Share = 0.25  # in a set with only labels, the share of captions that are just one
+    caption_dropout: Share = 0.0  # the share of captions that are left empty, for guidance
 
 
 class Train(Section):
-    steps: Count
-    minutes: Annotated[float, Field(gt=0, le=10**6)] | None = None  # settles `steps`
-    batch_size: Annotated[int, Field(ge=1, le=2**20)]
-    micro_batch: Auto | Count = "auto"
+    steps: Count  # of the optimizer
+    # in place of train.steps: the first start times a few steps, and takes as many as fit
+    minutes: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    batch_size: Annotated[int, Field(ge=1, le=2**20)]  # images a step, over all ranks
+    micro_batch: Auto | Count = "auto"  # the most images that a rank runs at once, to save memory
 
 
 class Optim(Section):
-    lr: Annotated[float, Field(gt=0)]
-    muon_lr: Weight = 0.0
+    lr: Annotated[float, Field(gt=0)]  # AdamW's learning rate
+    muon_lr: Weight = 0.0  # Muon's learning rate, for hidden layers; 0 leaves them to AdamW
+    # AdamW's two betas; the first is also Muon's momentum
     betas: Annotated[tuple[Beta, Beta], Listed] = (0.9, 0.99)
-    weight_decay: Weight = 0.0
-    clip: Weight = 0.0
-    warmup: Whole = 0
-    decay: Share = 0.0
-    ema: Share = 0.0
+    weight_decay: Weight = 0.0  # decoupled weight decay
+    clip: Weight = 0.0  # the largest gradient norm; 0 for no clipping
+    warmup: Whole = 0  # steps over which the learning rates rise from 0
+    decay: Share = 0.0  # the share of the run, at its end, over which they fall to 0
+    ema: Share = 0.0  # the share of the steps so far that the weights' average spans; 0 for none
 
 
 class Engine(Section):
+    # DeepSpeed's ZeRO stage, from 0 to 3; auto is 0 on one rank, and 1 on several
     zero_stage: Auto | Annotated[int, Field(ge=0, le=3)] = "auto"
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: Auto | bool = "auto"
-    graph: Auto | bool = "auto"
-    recompute: Auto | bool = "auto"  # activation checkpointing
-    timeout: Annotated[float, Field(gt=0)] = 1800.0  # seconds without progress on a rank
+    precision: Literal["auto", "bf16", "fp32"] = "auto"  # bf16 or fp32; auto is bf16 where fast
+    compile: Auto | bool = "auto"  # use torch.compile; auto does so for long runs
+    graph: Auto | bool = "auto"  # replay each step as a CUDA graph; auto does so where it can
+    recompute: Auto | bool = "auto"  # activation checkpointing; auto does so if memory is short
+    timeout: Annotated[float, Field(gt=0)] = 1800.0  # seconds without progress that end the job
 
 
 class Checkpoint(Section):
-    every: Count = 1000
-    minutes: Annotated[float, Field(gt=0)] = 10.0
-    keep: Count = 3
+    every: Count = 1000  # steps between checkpoints
+    minutes: Annotated[float, Field(gt=0)] = 10.0  # the longest time between them
+    keep: Count = 3  # how many of the newest stay
 
 
 class Log(Section):
-    every: Count = 25
-    held_out_every: Count = 250
-    samples_every: Whole = 1000
+    every: Count = 25  # steps between updates of the progress bar and TensorBoard
+    held_out_every: Count = 250  # steps between measurements of the held-out (validation) loss
+    samples_every: Whole = 1000  # steps between preview sheets; 0 for none
+    # a file of your own prompts for the previews, one a line; without it they show the set's
+    prompts: Annotated[str, Field(pattern=r"^[^\x00]*$")] = ""
 
 
 class Evaluate(Section):
-    every: Whole = 0
-    count: Annotated[int, Field(ge=10, le=10**6)] = 2000
-    metrics: Annotated[tuple[Metric, ...], Listed] = ()
+    every: Whole = 0  # steps between scorings during training; 0 for none
+    count: Annotated[int, Field(ge=10, le=10**6)] = 2000  # images that each scoring draws
+    metrics: Annotated[tuple[Metric, ...], Listed] = ()  # such as fid,kid; by default, quick ones
 
 
 class Sampling(Section):
-    steps: Annotated[int, Field(ge=1, le=MAX_SAMPLING_STEPS)] = 1
-    guidance: Annotated[float, Field(ge=0, le=100)] = 1.0
+    steps: Annotated[int, Field(ge=1, le=MAX_SAMPLING_STEPS)] = 1  # of a diffusion model's sampler
+    guidance: Annotated[float, Field(ge=0, le=100)] = 1.0  # classifier-free guidance; 1 is none
+    # the times between which guidance acts, from 0 (clean) to 1 (pure noise)
     guided_times: Annotated[tuple[Share, Share], Listed] = (0.0, 1.0)
-    temperature: Annotated[float, Field(gt=0, le=2)] = 1.0
-    solver: Literal["adams", "euler"] = "adams"
-    size: Annotated[tuple[Side, Side], Listed] | None = None  # width and height; None is the set's
+    temperature: Annotated[float, Field(gt=0, le=2)] = 1.0  # scales the noise that it starts from
+    solver: Literal["adams", "euler"] = "adams"  # adams (multistep) or euler
+    # a transformer's width,height in pixels; by default the set's
+    size: Annotated[tuple[Side, Side], Listed] | None = None
+    # the strength of a `guide` model's correction; 0 is none
     discriminator_guidance: Annotated[float, Field(ge=0, le=100)] = 0.0
 
 
 class Config(Section):
-    recipe: Name
-    origin: Name | None = None  # the shipped recipe that `recipe` is, or builds on
-    preset: Literal["auto", "digits", "pictures"] = "auto"  # see runs/presets.py
-    method: Name
-    teacher: Name | None = None
-    start_from: Name | None = None
+    recipe: Name  # its name, for messages and the default run.dir
+    origin: Name | None = None  # the shipped recipe that this one is, or builds on
+    # digits or pictures, for diffusion and dcgan; auto measures the set
+    preset: Literal["auto", "digits", "pictures"] = "auto"
+    method: Name  # the way of training, which has the networks and their losses
+    teacher: Name | None = None  # the run that distill, guide or latent diffusion builds on
+    start_from: Name | None = None  # a run or a checkpoint to fine-tune from
     run: Run
     data: Data = Data()
     model: dict[str, Any] = Field(default_factory=dict)  # the method has the schema
@@ -126,7 +136,7 @@ class Config(Section):
     sample: Sampling = Sampling()
 
 
-def _section(schema: type[Section], name: object) -> type[Section] | None:
+def section_of(schema: type[Section], name: object) -> type[Section] | None:
     field = schema.model_fields.get(str(name))
     inner = field and field.annotation
     return inner if isinstance(inner, type) and issubclass(inner, Section) else None
@@ -134,7 +144,7 @@ def _section(schema: type[Section], name: object) -> type[Section] | None:
 
 def keys(schema: type[Section], prefix: str = "") -> Iterator[str]:
     for name in schema.model_fields:
-        inner = _section(schema, name)
+        inner = section_of(schema, name)
         yield from keys(inner, f"{prefix}{name}.") if inner else [prefix + name]
 
 
@@ -167,7 +177,7 @@ def validate[S: Section](schema: type[S], values: object, prefix: str = "") -> S
     for name in first["loc"]:  # past the last field, it names a list's item or a union's arm
         if section:
             path.append(str(name))
-            section = _section(section, name)
+            section = section_of(section, name)
     key = prefix + ".".join(path)
     if first["type"] == "extra_forbidden":
         key = next(iter(flatten({key: first["input"]})), key)

@@ -58,7 +58,12 @@ def test_the_wheel_runs_the_main_job_under_torchrun_in_an_empty_folder(pytestcon
     [wheel] = source.glob("dist/*.whl")
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     shutil.rmtree(source)
-    for name in ("mnist/README.md", "cluster/profiles/a100.yaml", "report/page.html"):
+    for name in (
+        "mnist/README.md",
+        "fonts/unifont.otf.xz",
+        "cluster/profiles/a100.yaml",
+        "report/page.html",
+    ):
         assert (site / "t2i_dist" / name).is_file()
 
     (empty := tmp_path / "empty").mkdir()

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,10 +72,7 @@ def _check(config: Config, ranks: int, dry_run: bool) -> None:
         preflight.check_before_mnist(config)
         return
     inputs.ensure_default_data(config)  # here, as compute nodes are often offline
-    opened = preflight.check(config, ranks)
-    # Taking the lock would make its file, and without the file no job can be holding it.
-    with run_folder.hold(folder, alone) if (folder / layout.LOCK).exists() else nullcontext():
-        preflight.find_start(config, opened, alone)
+    preflight.peek_at_start(config, preflight.check(config, ranks), alone)
 
 
 def training(

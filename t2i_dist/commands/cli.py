@@ -19,6 +19,7 @@ import click
 from t2i_dist import api
 from t2i_dist.commands.options import overrides_argument, recipe_option
 from t2i_dist.commands.prepare import prepare
+from t2i_dist.commands.recipes import recipes
 from t2i_dist.commands.results import evaluate, report, sample
 from t2i_dist.commands.submit import submit
 from t2i_dist.errors import SharedError, Stopped, explain
@@ -35,19 +36,27 @@ def commands() -> None:
 
 for command in (prepare, sample, evaluate, report, recipe_option(submit)):
     commands.add_command(command)
+commands.add_command(recipes)
 
 
 @commands.command()
 @recipe_option
 @overrides_argument
-def train(recipe: str, overrides: tuple[str, ...]) -> None:
-    """Train a model. The same command again resumes it."""
-    signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
+@click.option(
+    "--dry-run", is_flag=True, help="Check, and print the settings, weights, memory and time."
+)
+def train(recipe: str, overrides: tuple[str, ...], dry_run: bool) -> None:
+    """Train a model, or fine-tune one with start_from=RUN. The same command again resumes it."""
+    if not dry_run:
+        signals.listen(signal.SIGTERM, signal.SIGUSR2)  # until the first step, Ctrl-C loses nothing
     from t2i_dist.runtime import world
 
     try:
-        with world.join():
-            api.train(recipe, overrides)
+        with world.join() as ranks:
+            if dry_run:
+                ranks.say(str(api.dry_run(recipe, overrides)))
+            else:
+                api.train(recipe, overrides)
     except Stopped as stop:
         sys.exit(128 + stop.signal)
 
@@ -57,9 +66,10 @@ def train(recipe: str, overrides: tuple[str, ...]) -> None:
 @overrides_argument
 def saved_step(recipe: str, overrides: tuple[str, ...]) -> None:
     """Print the step from which `train` would resume. slurm/train.sbatch uses it."""
-    from t2i_dist.runs import layout, recipes
+    from t2i_dist.runs import layout
+    from t2i_dist.runs.recipes import resolve
 
-    print(layout.last_step(Path(recipes.resolve(recipe, overrides).run.dir)))
+    print(layout.last_step(Path(resolve(recipe, overrides).run.dir)))
 
 
 @commands.command()

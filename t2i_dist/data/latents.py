@@ -123,3 +123,14 @@ class Latents:
 
     def to_input(self, stored: Tensor, flips: Tensor) -> Tensor:
         return stored.permute(0, 3, 1, 2).float()
+
+
+class StandIns(Latents):
+    """Random latents of the right shapes, for timing steps without encoding the set."""
+
+    def _is_whole(self) -> bool:
+        return True
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        shape = len(places), *self.shapes[self._buckets(places[:1])[0]]
+        return np.random.default_rng(0).standard_normal(shape, np.float32).astype(np.float16)

@@ -1,9 +1,13 @@
 """What a set is like, from a few of its samples."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from t2i_dist.data import order
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.runtime.chunks import chunks
+from t2i_dist.text.features import Features
 
 LOOKED_AT = 2000
 MEASURED_IMAGES = 256
@@ -26,6 +30,38 @@ def showcase(data: Prepared, rows: int = 10, columns: int = 10) -> tuple[np.ndar
         firsts = firsts[np.argsort(data.train.samples["label"][samples[firsts]])]
     chosen = captions[firsts[:rows]]
     return chosen, np.stack([np.resize(samples[captions == number], columns) for number in chosen])
+
+
+def drawn_captions(data: Prepared, rows: np.ndarray) -> np.ndarray:
+    """For each of these training samples, the number of one of its captions."""
+    samples = data.train.samples[rows]
+    picks = order.uniform(np.arange(len(rows)), 0, "caption") * samples["captions"]
+    return data.lists[samples["first"] + picks.astype(np.int64)]
+
+
+def nearest_samples(
+    data: Prepared, prompts: Sequence[Features], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each prompt, the training samples with the nearest captions, and the nearest of those.
+
+    Nearness is the cosine of centred pooled vectors. Only some of a large set is searched.
+    """
+    rows = order.samples_at(np.arange(min(len(data.train), LOOKED_AT)), len(data.train), 0)
+    captions = np.stack([data.train.first_captions(rows), drawn_captions(data, rows)])
+    distinct, places = np.unique(captions, return_inverse=True)
+    pooled = np.float32(
+        [
+            own[0].copy()
+            for part in chunks(range(len(distinct)))
+            for own in data.features(distinct[part])
+        ]
+    )
+    centre = pooled.mean(0)
+    known = (pooled - centre) / (np.linalg.norm(pooled - centre, axis=1, keepdims=True) + 1e-6)
+    closeness = ((np.float32([own[0] for own in prompts]) - centre) @ known.T)[:, places.ravel()]
+    by_sample = closeness.reshape(len(prompts), *captions.shape).max(1)
+    best = np.argsort(-by_sample, axis=1, kind="stable")[:, :count]
+    return rows[best], captions.ravel()[closeness.argmax(1)]
 
 
 def looks_like_digits(data: Prepared) -> bool:

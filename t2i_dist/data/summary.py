@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import TextIO
 
 import numpy as np
-from PIL import Image
 
 from t2i_dist.data import merging, order, prepared, sharding
 from t2i_dist.data.readers import Source
 from t2i_dist.data.readers.leftovers import leftovers, suffix
+from t2i_dist.data.showcase import drawn_captions
 from t2i_dist.runtime import files, pictures
 
 SHEET, SKIPPED, MERGED = "contact-sheet.png", "skipped.jsonl", "merged.jsonl"
 SHEET_ROWS, SHEET_COLUMNS = 9, 4
-SHEET_GUTTER = 8  # grey, so that a caption is not read with the picture to its left
 
 
 @dataclass
@@ -128,16 +127,8 @@ def write_sheet(data: prepared.Prepared) -> None:
     """Some training images, each with a caption drawn from all of its own, as training draws."""
     places = np.arange(min(len(data.train), SHEET_ROWS * SHEET_COLUMNS))
     rows = order.samples_at(places, len(data.train), 0)
-    samples = data.train.samples[rows]
-    picks = (order.uniform(places, 0, "caption") * samples["captions"]).astype(np.int64)
-    captions = data.strings(data.lists[samples["first"] + picks])
+    captions = data.strings(drawn_captions(data, rows))
     images = (data.train.own_images(row)[0] for row in rows[:, None])
     cells = [(text, [image]) for text, image in zip(captions, images, strict=True)]
     columns = [pictures.grid(cells[n : n + SHEET_ROWS]) for n in range(0, len(cells), SHEET_ROWS)]
-    lefts = np.cumsum([0, *(column.width + SHEET_GUTTER for column in columns)]).tolist()
-    sheet = Image.new(
-        "RGB", (lefts.pop() - SHEET_GUTTER, max(c.height for c in columns)), "lightgrey"
-    )
-    for left, column in zip(lefts, columns, strict=True):
-        sheet.paste(column, (left, 0))
-    files.write(data.folder / SHEET, pictures.png(sheet))
+    files.write(data.folder / SHEET, pictures.png(pictures.beside(columns)))

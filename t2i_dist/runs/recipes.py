@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from t2i_dist.config import Config, flatten, suggest, validate
-from t2i_dist.data.prepared import MANIFEST
+from t2i_dist.data.prepared import MANIFEST, Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
-from t2i_dist.runs import autoencoders, model_file, presets
+from t2i_dist.runs import autoencoders, fine_tuning, presets
 from t2i_dist.runs.checkpoint import stored_config
 
 RECIPES = Path(__file__).parents[1] / "configs"
@@ -22,9 +22,13 @@ LARGEST_FILE = 1 << 16  # bytes
 DEEPEST = 16  # sections in a key, and files that build on each other
 
 
+def shipped_in(folder: Path) -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in folder.glob("*.yaml")))
+
+
 def find(name: str, folder: Path, kind: str, beside: Path = Path()) -> Path:
     """A shipped file by its bare name, or else the user's own by its path."""
-    shipped = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    shipped = shipped_in(folder)
     if name in shipped:
         return shipped[name]
     if not (beside / name).is_file():
@@ -98,7 +102,10 @@ def _nest(*layers: dict[str, Any]) -> dict[str, Any]:
 
 def _same_recipe(stored: dict[str, Any], config: Config) -> bool:
     name = "origin" if stored.get("origin") else "recipe"
-    methods = (config.method, "latent") if _is_transformer(config) else (config.method,)
+    may_take_latents = (
+        config.method == "flow" and flatten(stored).get("model.backbone") == "transformer"
+    )
+    methods = (config.method, "latent") if may_take_latents else (config.method,)
     return stored[name] == getattr(config, name) and stored["method"] in methods
 
 
@@ -122,14 +129,30 @@ def _stated(given: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if (key, value) != ("preset", "auto")}
 
 
-def _inherited(config: Config) -> dict[str, Any]:
-    """A run that starts from a model of its own method has its networks, whatever the data."""
-    with suppress(UserError):  # the preflight reports it
-        spec = model_file.read(Path(config.start_from)).metadata.spec if config.start_from else None
-        if spec and spec.method == config.method:
-            own = METHODS[spec.method].parse_settings(spec.model)
-            return flatten(own.model_dump(mode="json"), "model.")
-    return {}
+def _without_model(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith("model.")}
+
+
+def follows_data(config: Config) -> bool:
+    return config.origin in (*presets.FOR_PICTURES, *presets.TOKENS)
+
+
+def _fitted(shipped: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The shipped settings, as the set and any `start_from` model change them."""
+    config = validate(Config, _nest(shipped, given))
+    if not Path(config.data.dir, MANIFEST).is_file():
+        return shipped | _latents(config, given)
+    data, source = Prepared(Path(config.data.dir)), fine_tuning.source(config)
+    knows_data = "data.dir" in given or not config.teacher  # or it takes its teacher's set later
+    is_other = bool(source and knows_data and source.data != data.fingerprint)
+    if source and (follows_data(config) or is_other):
+        shipped = _without_model(shipped) | fine_tuning.inherited(source.spec)
+    shipped = shipped | _latents(validate(Config, _nest(shipped, given)), given)
+    chosen = presets.choose(validate(Config, _nest(shipped, given)), data.folder, given)
+    found = shipped | (_without_model(chosen) if source else chosen)
+    if source and is_other:
+        found |= fine_tuning.on_other_data(source.spec, validate(Config, _nest(found, given)), data)
+    return found
 
 
 def by_key(overrides: Mapping[str, object] | Sequence[str]) -> dict[str, object]:
@@ -145,10 +168,22 @@ def by_key(overrides: Mapping[str, object] | Sequence[str]) -> dict[str, object]
     return found
 
 
+def _names(path: Path, origin: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    recipe = given.get("recipe", path.stem)
+    return {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
+
+
+def as_written(name: str) -> Config:
+    """With every default filled in, but without a look at any set or run. It may lack a teacher."""
+    path = find(name, RECIPES, "recipe")
+    origin, shipped, given = _inherit(path)
+    return _complete(validate(Config, _nest(_names(path, origin, given), shipped, given)))
+
+
 def resolve(name: str = DEFAULT, overrides: Mapping[str, object] | Sequence[str] = ()) -> Config:
     """The shipped recipe, under the user's files, under the overrides.
 
-    Some recipes also take a preset that suits the data.
+    Some recipes also take a preset that suits the data, and `start_from` brings defaults too.
     If run.dir holds a run of that recipe, its stored settings take the shipped ones' place, so a
     release with other defaults still resumes it.
     """
@@ -158,8 +193,7 @@ def resolve(name: str = DEFAULT, overrides: Mapping[str, object] | Sequence[str]
     # A config that we wrote has its `origin`, and holds the steps that the minutes came to.
     if {"train.steps", "train.minutes"} <= given.keys() and "origin" not in given:
         raise UserError("Give train.minutes or train.steps, and not both.")
-    recipe = given.get("recipe", path.stem)
-    names = {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
+    names = _names(path, origin, given)
     config = validate(Config, _nest(names, shipped, given))
     latents = _latents(config, given)
     if (stored := stored_config(Path(config.run.dir))) and _same_recipe(stored, config):
@@ -167,19 +201,20 @@ def resolve(name: str = DEFAULT, overrides: Mapping[str, object] | Sequence[str]
         with suppress(UserError):  # then the plain settings' own fault, or change, is reported
             own = latents if has_sets_own else {}
             return parse(_nest(flatten(stored), names, own, _stated(given)))
-    config, chosen = validate(Config, _nest(names, shipped, latents, given)), {}
-    if Path(config.data.dir, MANIFEST).is_file():
-        chosen = presets.choose(config, Path(config.data.dir), given)
-    chosen = chosen and chosen | _inherited(config)
-    return parse(_nest(names, shipped, latents, chosen, _stated(given)))
+    return parse(_nest(_fitted(names | shipped, given), _stated(given)))
+
+
+def _complete(config: Config) -> Config:
+    if config.method not in (known := [name for name, kind in METHODS.items() if kind.trains]):
+        hint = suggest(config.method, known)
+        raise UserError(f"There is no method {config.method}. {hint}")
+    model = METHODS[config.method].parse_settings(config.model)
+    return config.model_copy(update={"model": model.model_dump(mode="json")})
 
 
 def parse(values: object) -> Config:
     """Check a whole config, and fill in every default, the method's included."""
-    config = validate(Config, values)
-    if config.method not in (known := [name for name, kind in METHODS.items() if kind.trains]):
-        hint = suggest(config.method, known)
-        raise UserError(f"There is no method {config.method}. {hint}")
+    config = _complete(validate(Config, values))
     method = METHODS[config.method]
     if method.teachers and not config.teacher:
         raise UserError(
@@ -188,5 +223,4 @@ def parse(values: object) -> Config:
         )
     if config.teacher and not method.teachers:
         raise UserError(f"{config.recipe} takes no teacher. Leave that setting out.")
-    model = method.parse_settings(config.model)
-    return config.model_copy(update={"model": model.model_dump(mode="json")})
+    return config

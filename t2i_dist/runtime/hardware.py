@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -52,6 +53,19 @@ def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[Any]:
 
 def inference_batch(device: torch.device, pixels: int) -> int:
     return max(1, PIXELS_A_BATCH[device.type] // pixels)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """In bytes: the most that tensors have taken on a GPU, or else all that the process holds."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return psutil.Process().memory_info().rss
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
 
 
 def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:

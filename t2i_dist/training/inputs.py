@@ -5,18 +5,16 @@ __lazy_modules__ = ["t2i_dist.data.prepare"]  # it brings in every reader
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from t2i_dist.config import DEFAULT_DATA, Config
 from t2i_dist.data.prepare import Options, prepare
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
-from t2i_dist.methods.base import Method
 from t2i_dist.runs import model_file, training_set
 from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.runtime import files
+from t2i_dist.training import previews
 
 MNIST = Shape(28, 28, 1, tuple("0123456789"), captioned=False)  # known before it is prepared
 
@@ -25,9 +23,13 @@ def lacks_default_data(config: Config) -> bool:
     return config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists()
 
 
+def prepare_default(folder: Path) -> None:
+    prepare("mnist", folder, Options())
+
+
 def ensure_default_data(config: Config) -> None:
     if lacks_default_data(config):
-        prepare("mnist", Path(DEFAULT_DATA), Options())
+        prepare_default(Path(DEFAULT_DATA))
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Inputs:
     spec: ModelSpec
     teacher: ModelFile | None
     teacher_hash: str | None
+    prompts: tuple[str, ...] = ()  # of log.prompts
+    rehearsal: bool = (
+        False  # for a dry run, which needs no real first weights and stores no latents
+    )
 
 
 def read_teacher(config: Config) -> ModelFile:
@@ -84,9 +90,9 @@ def model_spec(config: Config, shape: Shape, teacher: ModelFile | None) -> Model
 
 
 def open_inputs(config: Config) -> Inputs:
-    data = Prepared(Path(config.data.dir))
+    data, prompts = Prepared(Path(config.data.dir)), previews.read(config)
     if not config.teacher:
-        return Inputs(data, model_spec(config, data.shape, None), None, None)
+        return Inputs(data, model_spec(config, data.shape, None), None, None, prompts)
     teacher, name = read_teacher(config), f"The teacher {config.teacher}"
     if METHODS[config.method].shares_teachers_data:
         teacher.metadata.spec.shape.text.require(data.shape.text, name, config.data.dir)
@@ -96,20 +102,4 @@ def open_inputs(config: Config) -> Inputs:
                 "Set data.dir to the set that it was trained on."
             )
     checksum = files.seal(model_file.locate(Path(config.teacher)))["sha256"]
-    return Inputs(data, model_spec(config, data.shape, teacher), teacher, checksum)
-
-
-def first_weights(run: str, method: Method, shape: Shape) -> dict[str, Tensor]:
-    """For start_from: the other model's networks that this method trains under the same names."""
-    source = model_file.read(Path(run))
-    source.metadata.spec.shape.text.require(shape.text, f"start_from={run}", "the set")
-    trained = tuple(f"{phase.network}." for phase in method.phases)
-    taken = {k: v for k, v in source.weights.items() if k.startswith(trained)}
-    if not taken:
-        raise UserError(f"start_from={run} has none of the networks that this recipe trains.")
-    if name := model_file.misfit(taken, method.state_dict()):
-        raise UserError(
-            f"start_from={run} does not fit this model, at {name}. "
-            "The two need the same model settings, image size and classes."
-        )
-    return taken
+    return Inputs(data, model_spec(config, data.shape, teacher), teacher, checksum, prompts)

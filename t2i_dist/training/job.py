@@ -15,6 +15,7 @@ from t2i_dist.runtime import signals, watchdog
 from t2i_dist.runtime.world import World
 from t2i_dist.training import (
     checkpoints,
+    epilogue,
     export,
     memorising,
     plan,
@@ -24,7 +25,7 @@ from t2i_dist.training import (
     timing,
 )
 from t2i_dist.training.health import Diverged
-from t2i_dist.training.inputs import Inputs, ensure_default_data, with_teachers_data
+from t2i_dist.training.inputs import Inputs, ensure_default_data
 from t2i_dist.training.loop import Stops, run_steps
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.start import Start
@@ -124,7 +125,7 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
             f"The checkpoints up to step {later['step']:,} are kept: "
             f"train.steps={length_of(later)} returns to them."
         )
-    if start.step == steps or (start.model and start.model.step == steps):
+    if start.is_finished(config):
         _finish_without_steps(config, inputs, saved, start, world)
         return ()
     if config.train.minutes and not saved:
@@ -170,6 +171,8 @@ def _train(config: Config, inputs: Inputs, world: World, started: Callable[[], N
     if trainer.method.generates:
         with watchdog.slow():
             world.say(world.first(copies))
+    last = *epilogue.overfitting(config, monitor.held_out_losses), *epilogue.lines(config, inputs)
+    world.say("\n".join(last))
     return ()
 
 
@@ -181,11 +184,8 @@ def settled(config: Config) -> Config:
 
 def train(config: Config, world: World) -> Stops:
     """Train to the end, or until a signal. Returns the signals that stopped the run early."""
-    with world.together():
-        preflight.check_ranks(config, world.size)
-        run_folder.check_owner(Path(config.run.dir))
     with watchdog.slow():  # preparing, and downloads
-        config = world.first(lambda: with_teachers_data(config))
+        config = preflight.check_first(config, world)
         world.first(lambda: ensure_default_data(config))
         with world.together():
             inputs = preflight.check(config, world.size)

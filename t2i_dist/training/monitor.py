@@ -1,18 +1,20 @@
 """The progress bar and TensorBoard. Metrics wait on the device, and are fetched in one go."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import psutil
 import torch
 from PIL import Image
 from torch import Tensor
 
 from t2i_dist.config import Config
+from t2i_dist.evaluation import verdict
+from t2i_dist.evaluation.evaluator import Score
 from t2i_dist.runs import layout
-from t2i_dist.runtime import files, pictures, progress
+from t2i_dist.runtime import files, hardware, pictures, progress
 from t2i_dist.runtime.world import World
 from t2i_dist.training import run_folder
 from t2i_dist.training.events import Events
@@ -37,6 +39,7 @@ class Monitor:
         self.bar = progress.bar(
             "Training", config.train.steps, "steps", initial=step, show=world.leads
         )
+        self.held_out_losses: dict[int, float] = {}  # since this start, on rank 0
         self.waiting: list[tuple[int, str, Tensor]] = []
         self.step, self.seconds, self.clock = step, seconds, time.perf_counter()
 
@@ -58,6 +61,18 @@ class Monitor:
     def tell(self, message: str) -> None:
         if self.world.leads:
             self.bar.write(message)
+            sys.stdout.flush()  # a job's log is a file, and would get it only at the end
+
+    def held_out(self, step: int, loss: float | None) -> None:
+        if loss is not None:
+            self.held_out_losses[step] = loss
+            self.scalars(step, {"held_out/loss": loss})
+            self.tell(f"Step {step:,}: held-out loss {loss:.4g}")
+
+    def scores(self, step: int, scores: Mapping[str, Score]) -> None:
+        self.scalars(step, {f"scores/{name}": score["mean"] for name, score in scores.items()})
+        shown = (f"{name} {verdict.number(name, score['mean'])}" for name, score in scores.items())
+        self.tell(f"Step {step:,}: {', '.join(shown)}")
 
     def flush(self, step: int) -> dict[int, dict[str, float]]:
         """Log the steps up to this one, and return their means over the ranks. A collective."""
@@ -74,10 +89,7 @@ class Monitor:
         elapsed = time.perf_counter() - self.clock
         self.seconds += elapsed
         speed = (step - self.step) * self.config.train.batch_size / elapsed
-        device = self.world.device
-        memory = psutil.Process().memory_info().rss
-        if device.type == "cuda":
-            memory = torch.cuda.max_memory_allocated(device)
+        memory = hardware.memory_in_use(self.world.device)
         self.scalars(
             step,
             {"speed/images_per_second": speed, "memory/gib": memory / 2**30, SECONDS: self.seconds},

@@ -8,7 +8,7 @@ import torch
 
 from t2i_dist.config import Config, Data
 from t2i_dist.data.batch import Batch
-from t2i_dist.data.latents import Latents
+from t2i_dist.data.latents import Latents, StandIns
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Split
 from t2i_dist.errors import UserError
@@ -16,7 +16,8 @@ from t2i_dist.methods.base import Method
 from t2i_dist.models import perception
 from t2i_dist.runs import autoencoders
 from t2i_dist.runtime.world import World
-from t2i_dist.training.inputs import Inputs, first_weights
+from t2i_dist.training.inputs import Inputs
+from t2i_dist.training.warm_start import WarmStart
 
 CALIBRATION_PIXELS = 1024 * 32**2
 
@@ -43,24 +44,26 @@ def build_method(
         method.take_resnet(perception.load(device))
     if inputs.teacher:
         method.get_submodule("teacher").load_state_dict(inputs.teacher.weights, strict=False)
-    if fresh:
+    if fresh and not inputs.rehearsal:
         size = min(1024, max(64, CALIBRATION_PIXELS // inputs.data.shape.pixels))
         with torch.no_grad():
             [batch] = fixed_batches(inputs.data.train, config.data, method, size, 1, device)
             method.calibrate(batch)
         if config.start_from:
-            weights = first_weights(config.start_from, method, inputs.spec.shape)
-            method.load_state_dict(weights, strict=False)
+            start = WarmStart(config.start_from, method, inputs.spec, inputs.teacher)
+            method.load_state_dict(start.weights, strict=False)
     return method
 
 
-def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
+def open_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
+    """One that streams."""
     data, settings, latents = inputs.data, config.data, None
     if method.encode:
         codec = inputs.teacher_hash or [config.method, config.model, config.run.seed]
         where = data, codec, settings.flip, Path(config.run.dir)
         path = world.first(lambda: autoencoders.latents_path(*where))
-        latents = Latents(path, method.encode, data.train, settings.flip, world)
+        kind = StandIns if inputs.rehearsal else Latents
+        latents = kind(path, method.encode, data.train, settings.flip, world)
     loader = Loader(
         data.train, settings, config.run.seed, config.train.batch_size, world.device, latents
     )
@@ -70,6 +73,12 @@ def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -
                 f"{data.folder} has buckets or no stored text features, so it must stream. "
                 "Leave data.stream=false out."
             )
-        if loader.fits if settings.stream == "auto" else not settings.stream:
+    return loader
+
+
+def build_loader(config: Config, inputs: Inputs, method: Method, world: World) -> Loader:
+    loader, stream = open_loader(config, inputs, method, world), config.data.stream
+    with world.together():
+        if loader.fits if stream == "auto" else not stream:
             loader.keep_in_memory()
     return loader

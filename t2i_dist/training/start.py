@@ -27,6 +27,10 @@ class Start:
     model: Metadata | None  # of the run's model file, if that is whole
     model_from: int  # the first step whose weights may replace that file
 
+    def is_finished(self, config: Config) -> bool:
+        """Whether the run has been at train.steps before."""
+        return config.train.steps in (self.step, self.model and self.model.step)
+
 
 def _whole_model(folder: Path, inputs: Inputs) -> Metadata | None:
     with suppress(UserError):

@@ -32,17 +32,31 @@ def _seconds_a_step(trainer: Trainer, stage: range, seconds: float) -> float:
     return taken / steps
 
 
-def _seconds_a_run(trainer: Trainer, seconds: float) -> float:
-    stages = trainer.stages()
+def seconds_a_run(trainer: Trainer, seconds: float, first: int = 1) -> float:
+    """Of its steps from the `first` on, by training for about these `seconds`."""
+    stages = [range(max(first, s.start), s.stop) for s in trainer.stages() if first < s.stop]
     return sum(len(each) * _seconds_a_step(trainer, each, seconds / len(stages)) for each in stages)
 
 
 def foresee(trainer: Trainer) -> float:
     """The seconds that all steps will take. A collective, and not for ZeRO stage 3."""
     start = replay.Snapshot(trainer.engines)
-    seconds = _seconds_a_run(trainer, SHORTEST)
+    seconds = seconds_a_run(trainer, SHORTEST)
     start.restore()
     return seconds
+
+
+def spoken(seconds: float) -> str:
+    for unit, length, most in [("seconds", 1, 90), ("minutes", 60, 120), ("hours", 3600, 48)]:
+        if seconds < most * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds / 86400:,.0f} days"
+
+
+def with_steps_of(config: Config, seconds: float) -> Config:
+    """With as many steps of that length as train.minutes hold."""
+    steps = min(10**9, max(1, int(60 * (config.train.minutes or 0) / seconds)))
+    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
 
 
 def fit_to_minutes(config: Config, inputs: Inputs, world: World) -> Config:
@@ -50,9 +64,10 @@ def fit_to_minutes(config: Config, inputs: Inputs, world: World) -> Config:
     budget = 60 * (config.train.minutes or 0)
     with closing(build(config, inputs, None, world)) as trainer:
         timed = min(LONGEST, max(SHORTEST, TIMED_SHARE * budget))
-        each = _seconds_a_run(trainer, timed) / config.train.steps
+        each = seconds_a_run(trainer, timed) / config.train.steps
     del trainer
     gc.collect()  # before the real trainer needs its memory
-    steps = min(10**9, max(1, int(budget / each)))
+    config = with_steps_of(config, each)
+    steps = config.train.steps
     world.say(f"A step takes {1000 * each:.3g} ms, so train.minutes comes to {steps:,} steps.")
-    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+    return config

@@ -1,11 +1,13 @@
 """How good the EMA is so far: the held-out loss, preview grids and scores."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from PIL import Image
 
 from t2i_dist.data.batch import Batch, to_pixels, to_signed
 from t2i_dist.data.prepared import EMPTY_CAPTION, NO_LABEL
@@ -16,8 +18,8 @@ from t2i_dist.inference.pipeline import Pipeline, image_seeds
 from t2i_dist.methods.base import Method
 from t2i_dist.runtime import hardware, pictures, watchdog
 from t2i_dist.seeds import ImageNoise
-from t2i_dist.text.features import Text
-from t2i_dist.training import health, saving, setup
+from t2i_dist.text.features import Features, Text
+from t2i_dist.training import health, previews, saving, setup
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.trainer import Trainer
 
@@ -45,23 +47,21 @@ class Validator:
     def validate(self, step: int, monitor: Monitor, saved: bool) -> None:
         """Log whatever is due at this step. A collective."""
         due = self.due(step)
-        if self.takes_part:
-            with torch.no_grad():
-                if "held_out" in due:
-                    monitor.scalars(step, self._held_out())
-                rows = self._preview() if "samples" in due else []
+        if self.takes_part and "held_out" in due:
+            monitor.held_out(step, self._held_out())
         if "samples" in due:
-            self.world.first(lambda: monitor.picture(step, pictures.grid(rows)))
+            own = self.own_features
+            rows = self._preview(own) if self.takes_part else []
+            self.world.first(lambda: monitor.picture(step, self._sheet(rows)))
         if "scores" in due and saved:
             with watchdog.slow():
-                monitor.scalars(step, self._scores(step))
+                monitor.scores(step, self._scores(step))
 
     def check_variety(self, step: int) -> None:
         """Stop an adversarial run whose EMA has collapsed: no loss shows that. A collective."""
         if len(self.trainer.method.phases) < 2 or not self.trainer.method.generates:
             return
-        with torch.no_grad():
-            rows = self._preview() if self.takes_part else []
+        rows = self._preview() if self.takes_part else []
 
         def collapsed() -> bool:
             made = np.concatenate([images for _, images in rows])
@@ -80,38 +80,57 @@ class Validator:
         return showcase(self.data, columns=10 if self.data.shape.pixels <= 64**2 else 4)
 
     @cached_property
+    def own_features(self) -> list[Features]:
+        """Of log.prompts. A collective."""
+        if not (prompts := self.trainer.inputs.prompts):
+            return []
+        with watchdog.slow():
+            return self.world.first(lambda: previews.encode(prompts, self.data))
+
+    @cached_property
+    def real_rows(self) -> list[pictures.Row]:
+        return previews.real_rows(self.own_features, self.data)
+
+    @cached_property
     def batches(self) -> list[Batch]:
         sizes = HELD_OUT_BATCH, HELD_OUT_BATCHES, self.world.device
         return list(setup.fixed_batches(self.data.test, self.config.data, self.model, *sizes))
 
-    def _held_out(self) -> dict[str, float]:
+    @torch.no_grad()
+    def _held_out(self) -> float | None:
         """The same test images under the same noise each time."""
         fresh = [replace(batch, noise=copy.copy(batch.noise), kept={}) for batch in self.batches]
         with hardware.autocast(self.world.device, self.trainer.plan.bf16):
             losses = [loss for loss in map(self.model.held_out_loss, fresh) if loss is not None]
-        return {"held_out/loss": float(torch.stack(losses).mean())} if losses else {}
+        return float(torch.stack(losses).mean()) if losses else None
 
-    def _preview(self) -> list[pictures.Row]:
-        """For a generator, the images that `sample --seed 0` makes."""
+    def _sheet(self, rows: list[pictures.Row]) -> Image.Image:
+        return previews.sheet(rows, self.real_rows) if self.own_features else pictures.grid(rows)
+
+    @torch.no_grad()
+    def _preview(self, own: Sequence[Features] = ()) -> list[pictures.Row]:
+        """For a generator, the images that `sample --seed 0` makes: for the set's captions, or for
+        the user's prompts, given their features."""
         data, device = self.data, self.world.device
         shown, samples = self.shown
-        captions = np.repeat(shown, samples.shape[1])
+        prompts = self.trainer.inputs.prompts if own else data.strings(shown)
+        features = own or data.features(shown)
+        each = np.repeat(np.arange(len(prompts)), samples.shape[1])
         batch = Batch(
-            to_signed(hardware.upload(data.train.images(samples.ravel()), device)),
-            Text.pad(data.features(captions)).to(device),
-            torch.full((len(captions),), NO_LABEL, device=device),
+            to_signed(hardware.upload(data.train.images(np.resize(samples, len(each))), device)),
+            Text.pad([features[n] for n in each]).to(device),
+            torch.full((len(each),), NO_LABEL, device=device),
             Text.pad(data.features(np.array([EMPTY_CAPTION]))).to(device),
-            ImageNoise(image_seeds(data.strings(captions), 0), device),
+            ImageNoise(image_seeds([prompts[n] for n in each], 0), device),
         )
         with hardware.autocast(device, self.trainer.plan.bf16):
             pixels = to_pixels(self.model.illustrate(batch, self.config.sample)).cpu().numpy()
-        return list(zip(data.strings(shown), np.split(pixels, len(shown)), strict=True))
+        return list(zip(prompts, np.split(pixels, len(prompts)), strict=True))
 
-    def _scores(self, step: int) -> dict[str, float]:
+    def _scores(self, step: int) -> dict[str, evaluator.Score]:
         """Of the step's checkpoint, as `evaluate` would score it: each rank with a whole model."""
         model, settings = saving.saved_model(self.trainer, step), self.config.evaluate
         pipeline = Pipeline(model, self.world.device)
         subject = Generated(pipeline, self.data, settings.count, self.config.sample)
         options = evaluator.Options(settings.metrics or evaluator.quick_metrics(self.data))
-        scores = evaluator.evaluate(subject, self.data, options, self.world)
-        return {f"scores/{name}": score["mean"] for name, score in scores.items()}
+        return evaluator.evaluate(subject, self.data, options, self.world)

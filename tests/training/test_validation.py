@@ -57,7 +57,7 @@ def test_the_held_out_check_counts_in_the_logged_rate(overrides, tmp_path, monke
     checks, ticks = [], itertools.count()
     clock = SimpleNamespace(perf_counter=lambda: 1000 * len(checks) + next(ticks) / 1000)
     monkeypatch.setattr(monitor, "time", clock)
-    monkeypatch.setattr(Validator, "_held_out", lambda _: checks.append(None) or {})
+    monkeypatch.setattr(Validator, "_held_out", lambda _: checks.append(None))
     assert jobs.command("train", *overrides("diffusion", tmp_path, "log.held_out_every=2")) == 0
     curves = read_curves(tmp_path)
     assert curves[monitor.SECONDS][6] == pytest.approx(2000, abs=1)
