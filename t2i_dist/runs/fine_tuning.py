@@ -20,7 +20,7 @@ from t2i_dist.runs.model_file import Metadata, ModelSpec
 type Settings = dict[str, Any]  # by dotted key
 
 FOLLOW_THE_DATA = ("patch", "latent_side", "finishing_share")  # of model.*
-RATE_SHARE = 0.3  # of the recipe's learning rates
+RATE_SHARE = 0.5  # of the recipe's learning rates
 MOST_EPOCHS = 40
 WARMUP_SHARE = 0.1  # of the steps, at most
 PATCHES = range(1, 9)  # that the U-Net takes
