@@ -43,6 +43,11 @@ def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--size", type=parse_sides, metavar="N|WxH", help="For a transformer.  [default: the set's]"
 )
+@click.option("--image", type=PATH, help="A picture to vary (img2img).")
+@click.option("--strength", type=float, help="0 keeps all of --image, 1 nothing.  [default: 0.7]")
+@click.option("--to-prompt", help="Interpolate to this prompt, as a strip.")
+@click.option("--to-seed", type=int, help="Interpolate to this seed, as a strip.")
+@click.option("--frames", type=int, help="Images in each strip.  [default: 9]")
 @sampler_options
 @precision_option
 @click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
@@ -54,23 +59,35 @@ def sample(
     seed: int,
     negative: str,
     size: tuple[int, int] | None,
+    image: Path | None,
+    strength: float | None,
+    to_prompt: str | None,
+    to_seed: int | None,
+    frames: int | None,
     precision: str,
     out: Path,
     **sampler: float | None,
 ) -> None:
-    """Make images from prompts. RUN is a run's folder, or its model.safetensors."""
+    """Make images from prompts. RUN is a run's folder, its model file, or a checkpoint."""
     if not prompts and not prompt_file:
         raise click.UsageError("Give a --prompt, or a file of --prompts.")
-    from t2i_dist.inference import sampling
+    from t2i_dist.inference import sampling, walks
     from t2i_dist.inference.pipeline import Pipeline
     from t2i_dist.runtime import hardware
 
     hardware.tune()
     listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
+    walk = None
+    if (to_prompt, to_seed, frames) != (None, None, None):
+        walk = walks.Walk(to_prompt, to_seed, walks.FRAMES if frames is None else frames)
     pipeline = Pipeline.load(run, None, precision)
     settings = pipeline.sampling({**sampler, "size": size and size[::-1]}, negative)
-    grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
-    print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")
+    source = pipeline.source(image, strength, settings)
+    grid = sampling.write_samples(
+        pipeline, listed, count, seed, settings, negative, out, source, walk
+    )
+    total = len(listed) * count * (walk.frames if walk else 1)
+    print(f"Wrote {total:,} images to {out / 'images'}, and a grid: {grid}")
 
 
 @click.command()

@@ -222,9 +222,11 @@ def evaluate(
             raise SharedError("The metric match needs images with the captions of test images.")
     reference = measured[test] if test else made
     limit, limited = None, [m for m in chosen if m in COMPARING and baselines[m]]
-    if limited and isinstance(subject, Generated) and isinstance(subject.pipeline.method, Latent):
-        decoded = Reconstructed(training[0], subject.pipeline, subject.pipeline.method)
-        limit = measure(decoded, decoded.count, limited)
+    if limited and isinstance(subject, Generated):
+        method = subject.pipeline.method
+        if isinstance(method, Latent) and method.has_encoder:
+            decoded = Reconstructed(training[0], subject.pipeline, method)
+            limit = measure(decoded, decoded.count, limited)
 
     judge = classifier.design(data.shape.channels).name if data else ""
     network_of = {"inception": inception, "classifier": f"classifier {judge}"}

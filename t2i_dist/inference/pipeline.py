@@ -1,5 +1,7 @@
 """From a model file and prompts to images."""
 
+__lazy_modules__ = ["t2i_dist.inference.variation"]  # it brings in every image decoder
+
 import math
 import operator
 from collections import Counter
@@ -17,11 +19,14 @@ from t2i_dist import seeds
 from t2i_dist.config import Sampling, validate
 from t2i_dist.data.batch import to_pixels
 from t2i_dist.errors import UserError
+from t2i_dist.inference import variation
 from t2i_dist.inference.replay import ReplayingSampler
+from t2i_dist.inference.walks import FRAMES, BlendedNoise, Walk, blend
+from t2i_dist.methods.base import Source
 from t2i_dist.runs import model_file
 from t2i_dist.runs.model_file import ModelFile
 from t2i_dist.runtime import hardware, pictures
-from t2i_dist.seeds import Noise
+from t2i_dist.seeds import ImageNoise, Noise
 from t2i_dist.text import prompts as prompt_cache
 from t2i_dist.text.features import Features, Text, padded_length
 
@@ -30,6 +35,7 @@ MAX_IMAGES = 10_000_000
 type OneSeed = int | torch.Generator | None
 type Setting = float | tuple[int, int] | None
 type Seed = OneSeed | Sequence[OneSeed]
+type Picture = str | PathLike[str] | Image.Image
 
 
 def _number(seed: object) -> int:
@@ -61,6 +67,10 @@ def image_seeds(prompts: Sequence[str], seed: Seed) -> list[int]:
     return found
 
 
+def _to_pil(batches: Iterator[np.ndarray]) -> list[Image.Image]:
+    return [pictures.to_pil(pixels) for batch in batches for pixels in batch]
+
+
 class Pipeline:
     def __init__(self, model: ModelFile, device: torch.device, precision: str = "auto") -> None:
         self.metadata, self.device = model.metadata, device
@@ -82,6 +92,8 @@ class Pipeline:
         seed: Seed = 0,
         *,
         negative: str = "",
+        image: Picture | None = None,
+        strength: float | None = None,
         **settings: Setting,
     ) -> list[Image.Image]:
         """An image for each prompt. Repeat a prompt to get several different images of it.
@@ -91,10 +103,53 @@ class Pipeline:
 
         The `settings` are `steps`, `guidance`, `discriminator_guidance` and `size` (a side, or the
         width and the height), and default to the recipe's. Guidance steers away from `negative`.
+
+        With an `image`, a file or a PIL image, the results are variations of it (img2img). A
+        `strength` of 0 keeps all of it, and 1 nothing.
         """
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        batches = self.stream(listed, seed, self.sampling(settings, negative), negative)
-        return [pictures.to_pil(pixels) for batch in batches for pixels in batch]
+        sampling = self.sampling(settings, negative)
+        source = self.source(image, strength, sampling)
+        return _to_pil(self.stream(listed, seed, sampling, negative, source))
+
+    def walk(
+        self,
+        prompt: str,
+        to_prompt: str | None = None,
+        *,
+        seed: OneSeed = 0,
+        to_seed: OneSeed = None,
+        frames: int = FRAMES,
+        negative: str = "",
+        image: Picture | None = None,
+        strength: float | None = None,
+        **settings: Setting,
+    ) -> list[Image.Image]:
+        """Interpolate from `generate(prompt, seed)` to another prompt, another seed, or both.
+
+        Without `to_seed`, all the frames have the same noise. The rest is as for `generate`.
+        """
+        walk = Walk(to_prompt, None if to_seed is None else _number(to_seed), frames)
+        sampling = self.sampling(settings, negative)
+        source = self.source(image, strength, sampling)
+        return _to_pil(self.stream([prompt], seed, sampling, negative, source, walk))
+
+    def source(
+        self, image: Picture | None, strength: float | None, sampling: Sampling
+    ) -> Source | None:
+        """The picture to vary, at the size that will be drawn."""
+        if image is None:
+            if strength is not None:
+                raise UserError("A strength says how far to vary a picture. Give the image too.")
+            return None
+        if not self.method.varies:
+            raise UserError(
+                f"A {self.metadata.recipe} model cannot vary a picture. That takes a flow model: "
+                "a run of diffusion, latent-diffusion, transformer or guide."
+            )
+        shape = self.metadata.spec.shape
+        sides = sampling.size[::-1] if sampling.size else shape.sides
+        return variation.read(image, strength, sides, shape.channels, self.device)
 
     def sampling(self, settings: Mapping[str, Setting], negative: str = "") -> Sampling:
         """The model's defaults with these changes. One that would be ignored is an error."""
@@ -118,24 +173,48 @@ class Pipeline:
         return sampling
 
     def stream(
-        self, prompts: Sequence[str], seed: Seed, sampling: Sampling, negative: str = ""
+        self,
+        prompts: Sequence[str],
+        seed: Seed,
+        sampling: Sampling,
+        negative: str = "",
+        source: Source | None = None,
+        walk: Walk | None = None,
     ) -> Iterator[np.ndarray]:
-        """The images in order, as uint8 [B, H, W, C], a batch at a time."""
-        if len(prompts) > MAX_IMAGES:
-            raise UserError(f"{len(prompts):,} images are asked for; the limit is {MAX_IMAGES:,}.")
-        for prompt in (*prompts, negative):
+        """The images in order, as uint8 [B, H, W, C], a batch at a time.
+
+        With a `walk`, each prompt's image is followed by the rest of its frames.
+        """
+        frames = walk.frames if walk else 1
+        if (count := len(prompts) * frames) > MAX_IMAGES:
+            raise UserError(f"{count:,} images are asked for; the limit is {MAX_IMAGES:,}.")
+        ends = walk.ends(prompts) if walk else []
+        for prompt in (*prompts, *ends, negative):
             prompt_cache.check(prompt)
-        numbers = image_seeds(prompts, seed)
+        numbers = end_numbers = image_seeds(prompts, seed)
+        if walk and walk.to_seed is not None:
+            end_numbers = image_seeds(ends, walk.to_seed)
         [against] = self.prompts.features([negative])
         at_once = self.batch_size
         if sampling.size:
             at_once = hardware.inference_batch(self.device, math.prod(sampling.size))
-        for start in range(0, len(prompts), at_once):
-            rows = slice(start, start + at_once)
-            pixels = self.draw(
-                self.prompts.features(prompts[rows]), numbers[rows], sampling, against
-            )
-            yield pixels.cpu().numpy()
+        for start in range(0, count, at_once):
+            places = range(start, min(count, start + at_once))
+            rows = [place // frames for place in places]
+            captions = self.prompts.features([prompts[row] for row in rows])
+            own = [numbers[row] for row in rows]
+            if not (walk or source):
+                yield self.draw(captions, own, sampling, against).cpu().numpy()
+                continue
+            noise: Noise = ImageNoise(own, self.device)
+            if walk:
+                shares = [walk.share(place % frames) for place in places]
+                if walk.to_prompt is not None:
+                    [end] = self.prompts.features([walk.to_prompt])
+                    captions = [blend(c, end, s) for c, s in zip(captions, shares, strict=True)]
+                noise = BlendedNoise(own, [end_numbers[row] for row in rows], shares, self.device)
+            texts = Text.pad(captions).to(self.device), Text.pad([against]).to(self.device)
+            yield self._sample(*texts, noise, sampling, source).cpu().numpy()
 
     @torch.no_grad()
     def draw(
@@ -151,6 +230,16 @@ class Pipeline:
             length = padded_length(length)
         return self.sampler(Text.pad(captions, length), Text.pad([negative]), numbers, sampling)
 
-    def _sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+    @torch.no_grad()
+    def _sample(
+        self,
+        text: Text,
+        negative: Text,
+        noise: Noise,
+        sampling: Sampling,
+        source: Source | None = None,
+    ) -> Tensor:
         with hardware.autocast(self.device, self.bf16):
+            if source:
+                return to_pixels(self.method.vary(text, negative, noise, sampling, source))
             return to_pixels(self.method.sample(text, negative, noise, sampling))

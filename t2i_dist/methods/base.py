@@ -13,7 +13,7 @@ from t2i_dist.models.text_reader import Standardise
 from t2i_dist.seeds import Noise
 from t2i_dist.text.features import Text
 
-__all__ = ["Losses", "Method", "Phase", "Shape"]
+__all__ = ["Losses", "Method", "Phase", "Shape", "Source"]
 
 type Losses = dict[str, Tensor]
 """Named terms, each a mean over the batch and already weighted. Their sum is minimised."""
@@ -33,6 +33,13 @@ class Phase(NamedTuple):
         return step % self.every == 0 and step > self.start * steps
 
 
+class Source(NamedTuple):
+    """A picture that sampling starts from, in place of pure noise (img2img)."""
+
+    image: Tensor  # [1, C, H, W] in [-1, 1]
+    strength: float  # the time to which it is noised: 0 keeps all of it, and 1 nothing
+
+
 class Method(nn.Module):
     """Built as `Method(settings, shape, teacher)`. All state that changes is in its networks."""
 
@@ -42,6 +49,7 @@ class Method(nn.Module):
     training_only: ClassVar[tuple[str, ...]] = ()  # parts that the model file leaves out
     trains: ClassVar[bool] = True
     generates: ClassVar[bool] = True
+    varies: ClassVar[bool] = False  # it has `vary`
     sampler_options: tuple[str, ...] = ("steps", "guidance", "negative")
 
     phases: list[Phase]
@@ -74,6 +82,12 @@ class Method(nn.Module):
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         """[B, C, H, W] in [-1, 1]. `negative` has one row: by default, the empty caption."""
+        raise NotImplementedError
+
+    def vary(
+        self, text: Text, negative: Text, noise: Noise, sampling: Sampling, source: Source
+    ) -> Tensor:
+        """As `sample`, but each image is a variation of the source."""
         raise NotImplementedError
 
     def illustrate(self, batch: Batch, sampling: Sampling) -> Tensor:

@@ -18,7 +18,7 @@ from t2i_dist.config import Sampling, Section, Share, Weight, Whole, suggest, va
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods import finishing, samplers
-from t2i_dist.methods.base import Losses, Method, Phase, Shape
+from t2i_dist.methods.base import Losses, Method, Phase, Shape, Source
 from t2i_dist.methods.samplers import Denoiser
 from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.backbones import BACKBONES
@@ -73,6 +73,7 @@ def velocity_error(predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
 class Flow(Method):
     Settings = FlowSettings
     training_only: ClassVar[tuple[str, ...]] = ("discriminator",)
+    varies = True
     bound = 1.0  # of clean values
 
     @classmethod
@@ -183,16 +184,38 @@ class Flow(Method):
         denoise = samplers.classifier_free(given(self.condition(text)), given(against), sampling)
         return lambda x, time: denoise(x, time).clamp(-self.bound, self.bound)
 
-    def solve(self, denoise: Denoiser, text: Text, noise: Noise, sampling: Sampling) -> Tensor:
-        """A `temperature` a little above 1 gives back the variety that guidance takes."""
-        sides = self.drawn_sides(sampling)
-        start = sampling.temperature * noise.image(self.shape.channels, *sides)
-        solver, last = samplers.SOLVERS[sampling.solver], finishing.TIME * bool(self.discriminator)
-        x = solver(denoise, start, sampling.steps, self.shift(sides), last)
-        if not self.discriminator:
+    def solve(
+        self,
+        denoise: Denoiser,
+        text: Text,
+        noise: Noise,
+        sampling: Sampling,
+        source: Source | None = None,
+    ) -> Tensor:
+        """A `temperature` a little above 1 gives back the variety that guidance takes.
+
+        A `source` joins the path at its strength, and takes that share of the steps (SDEdit).
+        """
+        sides, first = self.drawn_sides(sampling), source.strength if source else 1
+        x, shift = (
+            sampling.temperature * noise.image(self.shape.channels, *sides),
+            self.shift(sides),
+        )
+        if source:
+            x = x.lerp(source.image.to(x.dtype), 1 - samplers.shifted(first, shift))
+        finishes = bool(self.discriminator) and first >= finishing.TIME - finishing.SPREAD
+        last = min(first, finishing.TIME * finishes)
+        if steps := math.ceil(sampling.steps * ((first - last) / (1 - last))):
+            x = samplers.SOLVERS[sampling.solver](denoise, x, steps, shift, last, first)
+        if not finishes:
             return x
-        time = x.new_full((len(x),), samplers.shifted(last, self.shift(sides)))
+        time = x.new_full((len(x),), samplers.shifted(last, shift))
         return self.denoiser(x, time, self._marked(self.condition(text), 1)).clamp(-1, 1)
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         return self.solve(self.guided(text, negative, sampling), text, noise, sampling)
+
+    def vary(
+        self, text: Text, negative: Text, noise: Noise, sampling: Sampling, source: Source
+    ) -> Tensor:
+        return self.solve(self.guided(text, negative, sampling), text, noise, sampling, source)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from t2i_dist.config import Count, Sampling, Section, Width
 from t2i_dist.data.batch import Batch, to_pixels, to_signed
-from t2i_dist.methods.base import Losses, Method, Phase, Shape
+from t2i_dist.methods.base import Losses, Method, Phase, Shape, Source
 from t2i_dist.methods.flow import Flow, add_noise, per_image
+from t2i_dist.methods.samplers import Denoiser
 from t2i_dist.models.dcgan import Discriminator, Logits
 from t2i_dist.runtime import hardware
 from t2i_dist.seeds import ImageNoise, Noise
@@ -63,6 +64,7 @@ class Guide(Method):
     teachers = ("flow",)
     training_only = ("discriminator.pool",)
     sampler_options = ("steps", "guidance", "negative", "discriminator_guidance")
+    varies = True
 
     def __init__(self, settings: GuideSettings, shape: Shape, teacher: Flow) -> None:
         super().__init__()
@@ -95,7 +97,7 @@ class Guide(Method):
             "matching": MATCHING_WEIGHT * real.matching_loss(),
         }
 
-    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+    def guided(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
         plain = self.teacher.guided(text, negative, sampling)
         summary = self.teacher.condition(text).summary
 
@@ -110,5 +112,13 @@ class Guide(Method):
             reach = sampling.discriminator_guidance * time**2 / (1 - time)
             return plain(x, time).add(gradient, alpha=reach).clamp(-1, 1)
 
-        denoise = corrected if sampling.discriminator_guidance else plain
-        return self.teacher.solve(denoise, text, noise, sampling)
+        return corrected if sampling.discriminator_guidance else plain
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        return self.teacher.solve(self.guided(text, negative, sampling), text, noise, sampling)
+
+    def vary(
+        self, text: Text, negative: Text, noise: Noise, sampling: Sampling, source: Source
+    ) -> Tensor:
+        denoise = self.guided(text, negative, sampling)
+        return self.teacher.solve(denoise, text, noise, sampling, source)

@@ -9,7 +9,7 @@ from t2i_dist.config import Sampling
 from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding, Pretrained
-from t2i_dist.methods.base import Losses, Shape
+from t2i_dist.methods.base import Losses, Shape, Source
 from t2i_dist.methods.flow import Flow, FlowSettings
 from t2i_dist.models.codec import Codec
 from t2i_dist.models.layers import Sides
@@ -21,9 +21,9 @@ DEVIATION = 0.7  # of the normalised latents: about that of pixels, so the same 
 
 class Latent(Flow):
     teachers = ("autoencoder", "pretrained")
-    training_only = ("teacher.autoencoder.encoder",)
     shares_teachers_data = False
     bound = torch.inf
+    has_encoder = True  # model files of earlier releases left that of our own autoencoder out
 
     def __init__(
         self, settings: FlowSettings, shape: Shape, teacher: Autoencoding | Pretrained
@@ -45,18 +45,21 @@ class Latent(Flow):
     def statistics(self) -> tuple[Tensor, Tensor]:
         return self.denoiser.get_buffer("latent_mean"), self.denoiser.get_buffer("latent_scale")
 
-    def _normalised(self, batch: Batch) -> Batch:
+    def _normalise(self, latents: Tensor) -> Tensor:
         mean, scale = self.statistics
-        return replace(batch, images=(batch.images - mean) * scale)
+        return (latents - mean) * scale
+
+    def normalised(self, batch: Batch) -> Batch:
+        return replace(batch, images=self._normalise(batch.images))
 
     def calibrate(self, batch: Batch) -> None:
         mean, scale = self.statistics
         mean.copy_(batch.images.double().mean(0 if mean.dim() else None))
         scale.copy_(DEVIATION / (batch.images - mean).double().std().clamp(min=1e-3))
-        super().calibrate(self._normalised(batch))
+        super().calibrate(self.normalised(batch))
 
     def loss(self, batch: Batch) -> Losses:
-        return super().loss(self._normalised(batch))
+        return super().loss(self.normalised(batch))
 
     def _pixels(self, sampling: Sampling) -> Shape:
         width, height = sampling.size or self.pixels.sides[::-1]
@@ -69,7 +72,21 @@ class Latent(Flow):
         """The best that it could draw them."""
         return self.codec.decode(self.codec.encode(images), self.pixels.sides)
 
-    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+    def decoded(self, latents: Tensor, sampling: Sampling) -> Tensor:
+        """From normalised latents to pixels."""
         mean, scale = self.statistics
-        latents = super().sample(text, negative, noise, sampling)
         return self.codec.decode(latents / scale + mean, self._pixels(sampling).sides)
+
+    def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
+        return self.decoded(super().sample(text, negative, noise, sampling), sampling)
+
+    def vary(
+        self, text: Text, negative: Text, noise: Noise, sampling: Sampling, source: Source
+    ) -> Tensor:
+        if not self.has_encoder:
+            raise UserError(
+                "This model file is from an earlier release, and lacks its autoencoder's encoder.\n"
+                "To vary a picture, name the newest folder in the run's checkpoints/."
+            )
+        encoded = source._replace(image=self._normalise(self.codec.encode(source.image)))
+        return self.decoded(super().vary(text, negative, noise, sampling, encoded), sampling)

@@ -40,11 +40,11 @@ def shifted[T: (float, Tensor)](time: T, shift: float) -> T:
 
 
 def adams_bashforth(
-    denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0
+    denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0, first: float = 1
 ) -> Tensor:
-    """Solves the flow's ODE from t = 1 to `last`, to second order, with one call a step."""
+    """Solves the flow's ODE from `first` to `last`, to second order, with one call a step."""
     previous, before = None, 1.0
-    times = (shifted(1 - (1 - last) * n / steps, shift) for n in range(steps + 1))
+    times = (shifted(first - (first - last) * n / steps, shift) for n in range(steps + 1))
     for time, following in pairwise(times):
         velocity, stride = (x - denoise(x, time)) / time, following - time
         slope = velocity if previous is None else previous.lerp(velocity, 1 + stride / before / 2)
@@ -52,9 +52,11 @@ def adams_bashforth(
     return x
 
 
-def euler(denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0) -> Tensor:
+def euler(
+    denoise: Denoiser, x: Tensor, steps: int, shift: float = 1, last: float = 0, first: float = 1
+) -> Tensor:
     """To first order, at the times of diffusers' `FlowMatchEulerDiscreteScheduler`."""
-    grid = torch.linspace(1, last + shifted(1e-3, shift), steps, dtype=torch.float64).tolist()
+    grid = torch.linspace(first, last + shifted(1e-3, shift), steps, dtype=torch.float64).tolist()
     for time, following in pairwise(shifted(each, shift) for each in (*grid, last)):
         x = denoise(x, time).lerp(x, following / time)
     return x

@@ -20,12 +20,14 @@ from t2i_dist.config import Sampling, Section, Whole
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
+from t2i_dist.methods.latent import Latent
 from t2i_dist.runs import layout
 from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
 KEY = "t2i_dist"
+ENCODER = "teacher.autoencoder.encoder."  # a latent model's; earlier releases left it out
 DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"}
 DTYPES |= {torch.uint8: "U8", torch.bool: "BOOL"}
@@ -151,6 +153,9 @@ class ModelFile:
         except UserError as error:
             raise UserError(f"{self.name} cannot be loaded. {error}") from None
         own = exported(method, method.state_dict())
+        if isinstance(method, Latent) and not any(n.startswith(ENCODER) for n in self.weights):
+            needed = {name: tensor for name, tensor in own.items() if not name.startswith(ENCODER)}
+            method.has_encoder, own = len(needed) == len(own), needed
         if wrong := misfit(self.weights, own) or misfit(own, self.weights):
             raise UserError(f"{self.name} does not match its own description, at {wrong}.")
         method.load_state_dict(self.weights, strict=False)
