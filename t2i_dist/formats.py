@@ -68,6 +68,16 @@ MIGRATIONS: dict[int, dict[Kind, Callable[[Header], Header]]] = {
 }
 
 
+def release() -> str:
+    """This package's version, for the record in scores and model cards."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("t2i-dist")
+    except metadata.PackageNotFoundError:  # run from its source
+        return "unknown"
+
+
 def upgrade(kind: Kind, header: Header, path: Path) -> Header:
     """The header as this release would write it. Its `format_version` stays the file's own.
 

@@ -219,3 +219,17 @@ def bucket_data(once, photo_tars, private_cache):
         assert jobs.command("prepare", photo_tars, "--out", folder, *options) == 0
 
     return once("bucket-data", build)
+
+
+@pytest.fixture(scope="session")
+def small_vae(tmp_path_factory):
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
+    vae = AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=2, latent_channels=3, **blocks)
+    vae.save_pretrained(folder := tmp_path_factory.mktemp("private") / "vae")
+    return folder

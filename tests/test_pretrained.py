@@ -74,20 +74,6 @@ def test_without_the_extra_the_command_names_it(words, photo_tars, tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
-@pytest.fixture(scope="module")
-def small_vae(tmp_path_factory):
-    from diffusers import AutoencoderKL
-
-    torch.manual_seed(0)
-    blocks = {
-        "down_block_types": ["DownEncoderBlock2D"] * 2,
-        "up_block_types": ["UpDecoderBlock2D"] * 2,
-    }
-    vae = AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=2, latent_channels=3, **blocks)
-    vae.save_pretrained(folder := tmp_path_factory.mktemp("private") / "vae")
-    return folder
-
-
 def test_a_folders_autoencoder_serves_every_run_and_leaves_no_path(
     small_vae, bucket_data, photo_tars, tmp_path, monkeypatch, capsys
 ):

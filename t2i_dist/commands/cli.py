@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import click
 
+from t2i_dist.commands.export import export
 from t2i_dist.commands.options import overrides_argument, recipe_option
 from t2i_dist.commands.prepare import prepare
 from t2i_dist.commands.results import evaluate, report, sample
@@ -32,7 +33,7 @@ def commands() -> None:
     """Train, sample and score text-to-image models, on a laptop or a cluster."""
 
 
-for command in (prepare, sample, evaluate, report, recipe_option(submit)):
+for command in (prepare, sample, evaluate, report, export, recipe_option(submit)):
     commands.add_command(command)
 
 

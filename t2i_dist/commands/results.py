@@ -1,6 +1,7 @@
 """The commands that use a trained model: `sample`, `evaluate` and `report`."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,32 @@ SAMPLER = {
 }
 
 
-def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, (kind, text) in reversed(SAMPLER.items()):
-        flag = "--" + name.replace("_", "-")
-        command = click.option(flag, type=kind, help=f"{text}  [default: the recipe's]")(command)
-    return command
+class Several(click.ParamType[list[float]]):
+    """Numbers, with commas between them."""
+
+    name = "a,b,..."
+
+    def __init__(self, kind: type) -> None:
+        self.each: click.ParamType[Any] = click.INT if kind is int else click.FLOAT
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[float]:
+        return [self.each.convert(word, param, ctx) for word in str(value).split(",")]
+
+
+def sampler_options(several: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        for name, (kind, text) in reversed(SAMPLER.items()):
+            command = click.option(
+                "--" + name.replace("_", "-"),
+                type=Several(kind) if several else kind,
+                multiple=several,
+                help=f"{text}  [default: the recipe's]",
+            )(command)
+        return command
+
+    return add
 
 
 @click.command()
@@ -48,7 +70,7 @@ def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--to-prompt", help="Interpolate to this prompt, as a strip.")
 @click.option("--to-seed", type=int, help="Interpolate to this seed, as a strip.")
 @click.option("--frames", type=int, help="Images in each strip.  [default: 9]")
-@sampler_options
+@sampler_options(several=False)
 @precision_option
 @click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
 def sample(
@@ -102,13 +124,22 @@ def sample(
     help="2015 is the network of published scores; FILE holds its weights.",
 )  # fmt: skip
 @seed_option
-@sampler_options
+@click.option("--checkpoints", is_flag=True, help="Score each of the run's checkpoints.")
+@sampler_options(several=True)
 @precision_option
 @click.option("--json", "out", type=FILE, help="Also write the scores to this file.")
 def evaluate(
-    metrics: str, inception: str, precision: str, out: Path | None, **request: Any
+    metrics: str,
+    inception: str,
+    precision: str,
+    checkpoints: bool,
+    out: Path | None,
+    **request: Any,
 ) -> None:
-    """Score a run, or a folder of images, by all the metrics that apply."""
+    """Score a run, a checkpoint or a folder of images, by all the metrics that apply.
+
+    Several values, as in --guidance 1,2,4, are each scored.
+    """
     from t2i_dist import config
     from t2i_dist.evaluation import evaluator, job
     from t2i_dist.runtime import world
@@ -117,8 +148,11 @@ def evaluate(
         with ranks.together():
             chosen = config.parse_metrics(metrics)
         options = evaluator.Options(chosen, inception, precision)
-        sampler = {name: request.pop(name) for name in SAMPLER}
-        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks)
+        given = {name: list(chain(*request.pop(name))) for name in SAMPLER}
+        sampler = {name: values[0] for name, values in given.items() if len(values) == 1}
+        swept = {name: values for name, values in given.items() if len(values) > 1}
+        sweep = job.Sweep(checkpoints, swept) if checkpoints or swept else None
+        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks, sweep)
 
 
 @click.command()
@@ -130,7 +164,7 @@ def evaluate(
 def report(
     runs: tuple[Path, ...], out: Path, data: Path | None, count: int | None, metrics: str
 ) -> None:
-    """Compare runs on one self-contained page.
+    """Compare runs or checkpoints on one page, with its table as CSV and LaTeX beside it.
 
     It shows the scores that `evaluate` left in each run, and computes quick ones that it lacks.
     """
@@ -139,5 +173,5 @@ def report(
     from t2i_dist.runtime import hardware
 
     hardware.tune()
-    page.write(runs, out, data, count, config.parse_metrics(metrics))
-    print(f"Wrote {out}")
+    tables = page.write(runs, out, data, count, config.parse_metrics(metrics))
+    print(f"Wrote {out}, and its table as {' and '.join(map(str, tables))}")

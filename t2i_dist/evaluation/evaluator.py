@@ -181,81 +181,116 @@ def _baselines(metric: Metric, test: Real | None, training: Sequence[Real]) -> S
     return [real for real in training[:1] if real.count > 1]
 
 
+class Evaluator:
+    """Holds the networks and all that is known of the real images, for one subject or several.
+
+    Each must have the count and the prompts of the one that it is `like`. Building it and `score`
+    are collectives: all ranks get the scores.
+    """
+
+    def __init__(
+        self, like: Subject, data: Prepared | None, options: Options, world: World
+    ) -> None:
+        with world.together():
+            if like.count < 2:
+                raise UserError("Scores need two images or more.")
+            labelled = bool((like.labels >= 0).all())
+            chosen = chosen_metrics(
+                options.metrics, data, labelled=labelled, captioned=like.captioned
+            )
+            inception = networks.inception_name(options.inception)
+        self.data, self.options, self.world, self.chosen = data, options, world, chosen
+        self.probes = _probes(chosen, data, options, world)
+        judge = classifier.design(data.shape.channels).name if data else ""
+        self.networks = {"inception": inception, "classifier": f"classifier {judge}"}
+        self.networks |= {"clip": networks.CLIP_NAME, "novelty": "pixels", "match": "pixels"}
+
+        self.test = test = Real(data.test, like.count) if data and len(data.test) > 1 else None
+        draws = range(1, 1 + (CLASSIFIER_DRAWS if "accuracy" in chosen else 1))
+        self.training = [Real(data.train, like.count, draw) for draw in draws] if data else []
+        self.baselines = baselines = {m: _baselines(m, test, self.training) for m in chosen}
+        self.measured = {}
+        for real in filter(None, [test, *self.training]):
+            compared = AGAINST_TEST if real is test else ()
+            wanted = [m for m in chosen if real in baselines[m] or m in compared]
+            self.measured[real] = self._measure(real, real.count, wanted)
+        self.counts = {m: min([like.count, *(r.count for r in baselines[m])]) for m in chosen}
+        if "novelty" in chosen:
+            if test and (unseen := len(self.measured[test].novelty())) > 1:
+                self.counts["novelty"] = unseen
+            else:
+                baselines["novelty"] = []
+                self.counts["novelty"] = min(like.count, passes.NOVELTY_QUERIES)
+        self.reals: dict[str, float | None] = {}
+        self.limits: dict[str, dict[str, float]] = {}  # by autoencoder
+
+    def _measure(self, images: Subject, count: int, wanted: Sequence[Metric]) -> _Measured:
+        kinds = {_probe_of(metric) for metric in wanted}
+        needed = {kind: probe for kind, probe in self.probes.items() if kind in kinds}
+        novel_to = self.data if "novelty" in kinds else None
+        return _Measured(images, passes.measure(images, count, needed, self.world, novel_to))
+
+    def _real(self, metric: Metric, name: str, reference: _Measured) -> float | None:
+        if name not in self.reals:
+            count, baseline = self.counts[metric], self.baselines[metric]
+            each = [self.measured[real].score(name, count, reference)[0] for real in baseline]
+            self.reals[name] = fmean(each) if each else None
+        return self.reals[name]
+
+    def _limits(self, subject: Subject, reference: _Measured) -> dict[str, float]:
+        """What real images score once they have been through a latent model's autoencoder."""
+        limited = [m for m in self.chosen if m in COMPARING and self.baselines[m]]
+        if not limited or not isinstance(subject, Generated):
+            return {}
+        method = subject.pipeline.method
+        if not isinstance(method, Latent) or not method.has_encoder:
+            return {}
+        decoded = Reconstructed(self.training[0], subject.pipeline, method)
+        if (key := repr(decoded.key)) not in self.limits:
+            limit = self._measure(decoded, decoded.count, limited)
+            self.limits[key] = {m: limit.score(m, self.counts[m], reference)[0] for m in limited}
+        return self.limits[key]
+
+    def score(self, subject: Subject) -> dict[str, Score]:
+        data, test, counts = self.data, self.test, dict(self.counts)
+        made = self._measure(subject, max(counts.values()), self.chosen)
+        if "match" in self.chosen:
+            counts["match"] = len(made.matches())
+            if not counts["match"] and self.options.metrics:
+                raise SharedError("The metric match needs images with the captions of test images.")
+        reference = self.measured[test] if test else made
+        limits, scores = self._limits(subject, reference), {}
+        for metric in filter(counts.get, self.chosen):
+            count, baseline = counts[metric], self.baselines[metric]
+            for name in (metric, *ALSO_GIVES.get(metric, ())):
+                mean, *spread = made.score(name, count, reference)
+                compares = name in (*COMPARING, *CLASSIFIER_SCORES)
+                scores[name] = Score(
+                    mean=mean,
+                    real=self._real(metric, name, reference),
+                    network=self.networks[_probe_of(metric)],
+                    images=count,
+                    real_images=count if baseline else 0,
+                    real_split=baseline[0].split.name if baseline else None,
+                    test_images=test.count if test and compares else 0,
+                    set=data.folder.resolve().name if data else None,
+                )
+                if name in limits:
+                    scores[name]["autoencoder"] = limits[name]
+                if spread:
+                    scores[name]["std"] = spread[0]
+        if data and test and "match" in scores:
+            scores["match"]["chance"] = float(made.matches()[:, 1].mean())
+            scores["match"]["test_images"] = min(len(data.test), neighbours.MATCH_CANDIDATES)
+        if test and "accuracy" in scores:
+            _, asked = np.unique(subject.labels[: counts["accuracy"]], return_counts=True)
+            scores["accuracy"]["chance"] = float(asked.max() / asked.sum())
+            [scores["accuracy"]["test"]] = reference.score("accuracy", test.count, reference)
+        return scores
+
+
 def evaluate(
     subject: Subject, data: Prepared | None, options: Options, world: World
 ) -> dict[str, Score]:
     """A collective: all ranks get the scores."""
-    with world.together():
-        if subject.count < 2:
-            raise UserError("Scores need two images or more.")
-        labelled = bool((subject.labels >= 0).all())
-        chosen = chosen_metrics(
-            options.metrics, data, labelled=labelled, captioned=subject.captioned
-        )
-        inception = networks.inception_name(options.inception)
-    probes = _probes(chosen, data, options, world)
-
-    def measure(images: Subject, count: int, wanted: Sequence[Metric]) -> _Measured:
-        kinds = {_probe_of(metric) for metric in wanted}
-        needed = {kind: probe for kind, probe in probes.items() if kind in kinds}
-        novel_to = data if "novelty" in kinds else None
-        return _Measured(images, passes.measure(images, count, needed, world, novel_to))
-
-    test = Real(data.test, subject.count) if data and len(data.test) > 1 else None
-    draws = range(1, 1 + (CLASSIFIER_DRAWS if "accuracy" in chosen else 1))
-    training = [Real(data.train, subject.count, draw) for draw in draws] if data else []
-    baselines = {metric: _baselines(metric, test, training) for metric in chosen}
-    measured = {}
-    for real in filter(None, [test, *training]):
-        wanted = [m for m in chosen if real in baselines[m] or (real is test and m in AGAINST_TEST)]
-        measured[real] = measure(real, real.count, wanted)
-    counts = {m: min([subject.count, *(real.count for real in baselines[m])]) for m in chosen}
-    if "novelty" in chosen:
-        if test and (unseen := len(measured[test].novelty())) > 1:
-            counts["novelty"] = unseen
-        else:
-            baselines["novelty"], counts["novelty"] = [], min(subject.count, passes.NOVELTY_QUERIES)
-    made = measure(subject, max(counts.values()), chosen)
-    if "match" in chosen:
-        counts["match"] = len(made.matches())
-        if not counts["match"] and options.metrics:
-            raise SharedError("The metric match needs images with the captions of test images.")
-    reference = measured[test] if test else made
-    limit, limited = None, [m for m in chosen if m in COMPARING and baselines[m]]
-    if limited and isinstance(subject, Generated):
-        method = subject.pipeline.method
-        if isinstance(method, Latent) and method.has_encoder:
-            decoded = Reconstructed(training[0], subject.pipeline, method)
-            limit = measure(decoded, decoded.count, limited)
-
-    judge = classifier.design(data.shape.channels).name if data else ""
-    network_of = {"inception": inception, "classifier": f"classifier {judge}"}
-    network_of |= {"clip": networks.CLIP_NAME, "novelty": "pixels", "match": "pixels"}
-    scores = {}
-    for metric in filter(counts.get, chosen):
-        count, baseline = counts[metric], baselines[metric]
-        for name in (metric, *ALSO_GIVES.get(metric, ())):
-            mean, *spread = made.score(name, count, reference)
-            reals = [measured[real].score(name, count, reference)[0] for real in baseline]
-            scores[name] = Score(
-                mean=mean,
-                real=fmean(reals) if reals else None,
-                network=network_of[_probe_of(metric)],
-                images=count,
-                real_images=count if reals else 0,
-                real_split=baseline[0].split.name if reals else None,
-                test_images=test.count if test and name in (*COMPARING, *CLASSIFIER_SCORES) else 0,
-                set=data.folder.resolve().name if data else None,
-            )
-            if limit and name in limited:
-                scores[name]["autoencoder"] = limit.score(name, count, reference)[0]
-            if spread:
-                scores[name]["std"] = spread[0]
-    if data and test and "match" in scores:
-        scores["match"]["chance"] = float(made.matches()[:, 1].mean())
-        scores["match"]["test_images"] = min(len(data.test), neighbours.MATCH_CANDIDATES)
-    if test and "accuracy" in scores:
-        _, asked = np.unique(subject.labels[: counts["accuracy"]], return_counts=True)
-        scores["accuracy"]["chance"] = float(asked.max() / asked.sum())
-        [scores["accuracy"]["test"]] = reference.score("accuracy", test.count, reference)
-    return scores
+    return Evaluator(subject, data, options, world).score(subject)

@@ -1,10 +1,11 @@
 """The quality bar, and scores as a table."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NotRequired, TypedDict
 
 from t2i_dist.evaluation.evaluator import Score
+from t2i_dist.evaluation.kept import Evaluation
 
 TITLES = {
     "accuracy": "Prompt accuracy",
@@ -92,7 +93,7 @@ def number(name: str, value: float | None, std: float | None = None) -> str:
     if value is None:
         return "-"
     if name in ("accuracy", "match", "copies"):
-        return f"{value:.2%}"
+        return f"{value:.2%}" + ("" if std is None else f" ± {std:.2%}")
     places = 4 if name == "kid" else 3 if value < 10 else 2
     return f"{value:.{places}f}" + ("" if std is None else f" ± {std:.{places}f}")
 
@@ -115,13 +116,36 @@ def counts(score: Score) -> tuple[str, str, str]:
     )
 
 
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def sweep_table(evaluations: Sequence[Evaluation], settings: Sequence[str]) -> str:
+    """A row for each, by its training step and those of its sampler's `settings`."""
+    first = evaluations[0].scores
+    judged = bool(judge(first))
+    rows = [["Step", *(f"--{name.replace('_', '-')}" for name in settings)]]
+    rows[0] += [*(TITLES[name] for name in first), *["Quality bar"] * judged]
+    for each in evaluations:
+        row = [f"{each.step:,}", *(f"{getattr(each.sampling, name):g}" for name in settings)]
+        row += [number(name, each.scores[name]["mean"]) for name in first]
+        rows.append(row + [sentence(each.scores)] * judged)
+    for title, cells in [
+        ("Real", [number(name, score["real"]) for name, score in first.items()]),
+        ("Images", [counts(score)[0] for score in first.values()]),
+    ]:
+        rows.append([title, *[""] * len(settings), *cells, *[""] * judged])
+    used = "; ".join(sorted({score["network"] for score in first.values()}))
+    return "\n".join([*_aligned(rows), f"Scored with: {used}."])
+
+
 def table(scores: Mapping[str, Score]) -> str:
     rows = [("", "Score", "Real", "Images", "Real images", "Against", "Network")]
     for name, score in scores.items():
         own, real = number(name, score["mean"], score.get("std")), number(name, score["real"])
         rows.append((TITLES[name], own, real, *counts(score), score["network"]))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _aligned(rows)
     lines += [
         f"Real images are from the set {name}."
         for name in {s["set"] for s in scores.values()}

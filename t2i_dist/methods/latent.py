@@ -86,7 +86,7 @@ class Latent(Flow):
         if not self.has_encoder:
             raise UserError(
                 "This model file is from an earlier release, and lacks its autoencoder's encoder.\n"
-                "To vary a picture, name the newest folder in the run's checkpoints/."
+                "Move the file away, and repeat its run's train command to write it anew."
             )
         encoded = source._replace(image=self._normalise(self.codec.encode(source.image)))
         return self.decoded(super().vary(text, negative, noise, sampling, encoded), sampling)

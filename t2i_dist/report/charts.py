@@ -1,13 +1,19 @@
 """Line charts, as SVG."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from t2i_dist.report.escaping import one_line
+
 MOST_POINTS = 200
+# Labels stay text, which the browser draws in any script.
+STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "0", "svg.fonttype": "none"}
 Points = Sequence[tuple[float, float]]
 
 
@@ -22,13 +28,16 @@ def _smoothed(points: Points) -> np.ndarray:
 def chart(
     lines: Mapping[str, Points], x_title: str, y_title: str, real: float | None = None
 ) -> bytes:
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "0"}):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=(5.6, 3.4), layout="constrained")
         axes = figure.subplots()
         drawn = {}
         for name, points in lines.items():
             x, y = _smoothed(points).T
-            [drawn[name]] = axes.plot(x, y, marker="o" if len(x) < 30 else None, markersize=4)
+            [drawn[one_line(name)]] = axes.plot(
+                x, y, marker="o" if len(x) < 30 else None, markersize=4
+            )
         if real is not None:
             drawn["real images"] = axes.axhline(real, color="black", linestyle="--", linewidth=1)
         low, high = axes.dataLim.intervaly

@@ -1,21 +1,28 @@
-"""One self-contained HTML page."""
+"""One self-contained HTML page, and its table as files beside it."""
 
 import base64
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count as counting
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from t2i_dist.config import Metric
+from t2i_dist.errors import UserError
 from t2i_dist.evaluation import verdict
-from t2i_dist.evaluation.evaluator import Score
+from t2i_dist.report import settings
 from t2i_dist.report.charts import Points, chart
 from t2i_dist.report.findings import Findings, examine
+from t2i_dist.report.table import Table
 from t2i_dist.runs import model_file
 from t2i_dist.runtime import files, hardware, pictures
 from t2i_dist.runtime.world import World
 
 CHARTED = ("classifier_distance", "accuracy", "match", "fid")
+TABLES = {".csv": Table.csv, ".tex": Table.latex}
 
 
 def _inline(kind: str, content: bytes) -> str:
@@ -44,32 +51,41 @@ def _quality_charts(
     return charts
 
 
-def _set_name(run: Findings) -> str:
-    return run.data.folder.resolve().name if run.data else "-"
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _real_rows(runs: Sequence[Findings]) -> list[tuple[str, dict[str, Score]]]:
-    """What real images get: a row for each set, and each image count or network that differs."""
-    rows: list[tuple[Findings, dict[str, Score]]] = []
-    for run in runs:
-        for first, row in rows:
-            same_set = first.data and run.data and first.data.fingerprint == run.data.fingerprint
-            shared = row.keys() & run.scores.keys()
-            if same_set and all(row[name]["real"] == run.scores[name]["real"] for name in shared):
-                row |= run.scores
-                break
-        else:
-            rows.append((run, dict(run.scores)))
-    return [(_set_name(run), row) for run, row in rows if row]
+def _place(out: Path, suffix: str, content: bytes) -> Path:
+    """Beside the page. A file there is replaced only if the last page lists its checksum."""
+    earlier = out.read_bytes() if out.is_file() else b""
+    for number in counting():
+        path = out.with_suffix(f".{number}{suffix}" if number else suffix)
+        if not path.exists(follow_symlinks=False):
+            break
+        there = path.read_bytes() if path.is_file() else None
+        if there == content or (there and _checksum(there).encode() in earlier):
+            break
+    return path
 
 
 def write(
     runs: Sequence[Path], out: Path, data: Path | None, count: int | None, metrics: Sequence[Metric]
-) -> None:
+) -> list[Path]:
+    """Returns the tables' files."""
+    if out.suffix.lower() in TABLES:
+        raise UserError(f"--out names the page, such as {out.stem}.html. The tables go beside it.")
     for run in runs:
         model_file.locate(run)  # before any slow scoring
     world = World(hardware.default_device())
     found = [examine(run, data, count, metrics, world) for run in runs]
+    table = Table(found)
+    tables = {suffix: render(table) for suffix, render in TABLES.items()}
+    places = {_place(out, suffix, content): content for suffix, content in tables.items()}
+    axes: dict[str, tuple[Callable[[Findings, str], Points], str]] = {
+        "training time": (Findings.against_time, "seconds of training"),
+        "sampling steps": (partial(Findings.against, setting="steps"), "sampling steps"),
+        "guidance": (partial(Findings.against, setting="guidance"), "guidance"),
+    }
     cores = f"{hardware.cores()} CPU core{'s' * (hardware.cores() > 1)}"
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     page = (
@@ -77,20 +93,20 @@ def write(
         .from_string(source)
         .render(
             runs=found,
-            names=[name for name in verdict.TITLES if any(name in run.scores for run in found)],
-            real_rows=_real_rows(found),
+            table=table,
+            checksums=map(_checksum, tables.values()),
+            differences=settings.differences([run.settings for run in found]),
+            shown=settings.shown,
             networks=sorted({s["network"] for run in found for s in run.scores.values()}),
-            set_name=_set_name,
-            quality_charts={
-                "training time": _quality_charts(
-                    found, Findings.against_time, "seconds of training"
-                ),
-                "sampling steps": _quality_charts(found, Findings.against_steps, "sampling steps"),
-            },
+            quality_charts={title: _quality_charts(found, *axis) for title, axis in axes.items()},
             loss_chart=_loss_chart,
-            grid=lambda run: _inline("png", pictures.png(run.grid)),
+            png=lambda image: _inline("png", pictures.png(image)),
+            strip=lambda images: pictures.to_pil(np.concatenate(images, 1)),
             verdict=verdict,
             device="one GPU" if world.device.type == "cuda" else cores,
         )
     )
     files.write(out, page.encode(errors="replace"))
+    for path, content in places.items():
+        files.write(path, content)
+    return list(places)

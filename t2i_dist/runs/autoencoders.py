@@ -30,7 +30,11 @@ def latents_path(data: Prepared, codec: object, flip: bool, otherwise: Path) -> 
 
 def find(name: str) -> Named:
     """What `--autoencoder` names, checked and downloaded before any other work."""
-    if Path(name).is_file() or Path(name, layout.MODEL).is_file():
+    if (
+        Path(name).is_file()
+        or Path(name, layout.MODEL).is_file()
+        or layout.is_checkpoint(Path(name))
+    ):
         metadata = model_file.read(Path(name)).metadata
         if metadata.spec.method != "autoencoder":
             raise UserError(f"{name} is a run of {metadata.recipe}, and not of autoencoder.")
@@ -45,7 +49,9 @@ def _install(data: Prepared, named: Named) -> None:
     path = data.folder / FILE
     draft = files.draft_of(path)
     try:
-        if isinstance(named, Path):
+        if isinstance(named, Path) and layout.is_checkpoint(named.parent):
+            model_file.read(named).save(draft)
+        elif isinstance(named, Path):
             files.write(draft, named.read_bytes())
         else:
             settings = named.model_dump()

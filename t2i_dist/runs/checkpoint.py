@@ -78,6 +78,13 @@ class Checkpoint:
                 raise ValueError(f"{self.folder / shard} is missing or damaged") from None
         return self
 
+    def verify(self) -> "Checkpoint":
+        """Hash every shard, and `index` them. Raises ValueError for one that has changed."""
+        for name, seal in self.shards.items():
+            if problem := files.damage(self.folder / name, seal, read=True):
+                raise ValueError(problem)
+        return self.index()
+
     @property
     def lengths(self) -> dict[str, int]:
         """The number of elements of each tensor."""

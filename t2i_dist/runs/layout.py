@@ -13,6 +13,7 @@ SLURM_LOGS = "slurm"
 SCORES = ".scores"  # a folder, with a file for each evaluation
 DATA_PATH = ".data-path"
 LOCK = ".lock"
+STEP = re.compile(r"step-\d{8,}")  # the name of a completed checkpoint
 
 
 def step_name(step: int) -> str:
@@ -26,7 +27,13 @@ def step_of(checkpoint: Path) -> int:
 def checkpoint_folders(run: Path) -> list[Path]:
     """Those that were completed, oldest first."""
     found = (run / CHECKPOINTS).glob("step-*")
-    return sorted((path for path in found if re.fullmatch(r"step-\d{8,}", path.name)), key=step_of)
+    return sorted((path for path in found if STEP.fullmatch(path.name)), key=step_of)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it is one, or is named as one in a run's folder."""
+    in_run = path.parent.name == CHECKPOINTS and path.name.startswith("step-")
+    return (in_run and not path.is_file()) or (path / "rank-00000.safetensors").is_file()
 
 
 def last_step(run: Path) -> int:

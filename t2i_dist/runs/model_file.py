@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,7 +23,7 @@ from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method, Shape
 from t2i_dist.methods.latent import Latent
 from t2i_dist.runs import layout
-from t2i_dist.runs.checkpoint import Checkpoint
+from t2i_dist.runs.checkpoint import MANIFEST, Checkpoint, length_of
 from t2i_dist.runtime import files
 from t2i_dist.text.features import Features
 
@@ -213,13 +214,57 @@ def exported[V](method: Method, state: Mapping[str, V]) -> dict[str, V]:
 
 
 def locate(run: Path) -> Path:
+    """The file that stands for the model: of a checkpoint, its manifest, which seals the rest."""
+    if layout.is_checkpoint(run):
+        if not run.is_dir():
+            there = ", ".join(p.name for p in layout.checkpoint_folders(run.parent.parent)[-10:])
+            raise UserError(f"There is no checkpoint {run}. The run has {there or 'none'}.")
+        return run / MANIFEST
     path = run / layout.MODEL if run.is_dir() else run
     if not path.is_file():
         raise UserError(
             f"There is no model at {path}. Name a run's folder, once it has saved, "
-            f"or its {layout.MODEL}."
+            f"its {layout.MODEL}, or one of its {layout.CHECKPOINTS}/step-* folders."
         )
     return path
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.name == MANIFEST and layout.is_checkpoint(path.parent)
+
+
+def home(run: Path) -> Path:
+    """The folder of the run that a model file or a checkpoint is in."""
+    path = locate(run)
+    if not _is_manifest(path):
+        return path.resolve().parent
+    # checkpoints/ may be a link to another disk, and the checkpoint may be named by a link.
+    named = Path(os.path.normpath(path.parent.absolute()))
+    return (named if named.parent.name == layout.CHECKPOINTS else named.resolve()).parent.parent
+
+
+def _from_checkpoint(folder: Path) -> ModelFile:
+    """Its EMA, with the description, the sampler and the teacher of the run's model file."""
+    try:
+        saved = Checkpoint(folder).verify()
+    except ValueError as error:
+        raise UserError(f"{error}. Name another checkpoint.") from None
+    if not (path := home(folder) / layout.MODEL).is_file():
+        raise UserError(
+            f"{folder} needs its run's {layout.MODEL}, which describes the networks, at {path}.\n"
+            "Keep the checkpoint in its run's folder. Repeating the train command writes that file."
+        )
+    model, progress = _read(path), saved.progress
+    spec, config = model.metadata.spec, progress["config"]
+    kind = METHODS.get(spec.method)
+    if (progress["data"], config["method"]) != (model.metadata.data, spec.method) or (
+        kind and kind.parse_settings(config.get("model", {})) != kind.parse_settings(spec.model)
+    ):
+        raise UserError(f"{folder} is from another run than {path}.")
+    trained = {n: t.shape for n, t in model.weights.items() if not n.startswith("teacher.")}
+    step = {"step": progress["step"], "finished": progress["step"] == length_of(progress)}
+    weights = {**model.weights, **averaged(saved, trained)}
+    return ModelFile(model.metadata.model_copy(update=step), weights, model.prompts, str(folder))
 
 
 def _features(tensor: Tensor, spec: ModelSpec) -> Features:
@@ -230,7 +275,12 @@ def _features(tensor: Tensor, spec: ModelSpec) -> Features:
 
 
 def read(run: Path) -> ModelFile:
+    """From a run's folder, a model file, or a checkpoint."""
     path = locate(run)
+    return _from_checkpoint(path.parent) if _is_manifest(path) else _read(path)
+
+
+def _read(path: Path) -> ModelFile:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()[KEY])

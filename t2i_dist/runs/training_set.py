@@ -21,7 +21,7 @@ def remember(run: Path, data: Prepared) -> None:
 
 def find(run: Path, metadata: Metadata) -> Prepared | None:
     """Where the run's folder says, or where this user last trained on it."""
-    folder = model_file.locate(run).resolve().parent
+    folder = model_file.home(run)
     places = [folder / metadata.data_dir] if metadata.data_dir else []
     with suppress(OSError):
         places.append(folder / os.fsdecode((folder / layout.DATA_PATH).read_bytes()))

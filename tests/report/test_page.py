@@ -47,4 +47,4 @@ def test_training_logs_and_the_report_shows_it_on_one_page(
     assert ">2 images" not in page
     assert page.count("<td>Real images</td>") == 1
     sources = re.findall(r'(?:src|href)="([^,"]*)', page)
-    assert sorted(sources) == ["data:image/png;base64"] * 3 + ["data:image/svg+xml;base64"] * 4
+    assert sorted(sources) == ["data:image/png;base64"] * 7 + ["data:image/svg+xml;base64"] * 4

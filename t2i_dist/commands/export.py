@@ -1,0 +1,34 @@
+"""The `export` command."""
+
+from pathlib import Path
+
+import click
+
+from t2i_dist.commands.options import FOLDER, PATH
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option(
+    "--format", type=click.Choice(["diffusers"]), default="diffusers", show_default=True,
+    expose_value=False,
+)  # fmt: skip
+@click.option("--out", type=FOLDER, required=True, help="A new or empty folder.")
+def export(run: Path, out: Path) -> None:
+    """Write a transformer as a Hugging Face diffusers pipeline, with a model card.
+
+    RUN is a run's folder, its model file, or a checkpoint. It needs a T5 text encoder and a
+    diffusers autoencoder.
+    """
+    from t2i_dist.inference import diffusers_folder
+    from t2i_dist.report import card
+    from t2i_dist.runs import model_file
+
+    model = model_file.read(run)
+    diffusers_folder.check(model, out)
+    diffusers_folder.write(model, out, card.render(run, model))
+    print(f"Wrote {out}. Its {diffusers_folder.CARD} shows how diffusers loads it.")
+    if not card.scores(run, model):
+        print(
+            f"That card has no scores. For them, run `t2i-dist evaluate {run}`, and export again."
+        )
