@@ -17,6 +17,7 @@ from typing import NoReturn
 import click
 
 from t2i_dist import api
+from t2i_dist.commands.export import export
 from t2i_dist.commands.options import overrides_argument, recipe_option
 from t2i_dist.commands.prepare import prepare
 from t2i_dist.commands.recipes import recipes
@@ -34,9 +35,8 @@ def commands() -> None:
     """Train, sample and score text-to-image models, on a laptop or a cluster."""
 
 
-for command in (prepare, sample, evaluate, report, recipe_option(submit)):
+for command in (prepare, recipes, sample, evaluate, report, export, recipe_option(submit)):
     commands.add_command(command)
-commands.add_command(recipes)
 
 
 @commands.command()
