@@ -1,4 +1,4 @@
-"""`prepare`, `train` and `evaluate` as functions. The commands of those names call them.
+"""`prepare`, `train`, `evaluate`, `report` and `export` as functions, which the commands call.
 
 A mistake raises `UserError`. A call leaves the process as it found it, so a script or a notebook
 can make any number of them. Under torchrun, every rank makes the same calls. See docs/python.md.
@@ -13,17 +13,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from t2i_dist.errors import Stopped, UserError
 
 if TYPE_CHECKING:
-    from t2i_dist.config import Config
+    from t2i_dist.config import Config, Metric
     from t2i_dist.data.images import Fit
     from t2i_dist.data.pairs import Pair
     from t2i_dist.data.readers import Lines
     from t2i_dist.evaluation.evaluator import Score
+    from t2i_dist.evaluation.job import Sweep
+    from t2i_dist.evaluation.kept import Evaluation
     from t2i_dist.training.forecast import Forecast
 
 __all__ = [
@@ -33,9 +36,14 @@ __all__ = [
     "UserError",
     "dry_run",
     "evaluate",
+    "evaluate_many",
+    "export",
     "prepare",
+    "report",
     "train",
 ]
+
+SAMPLER = ("steps", "guidance", "discriminator_guidance")
 
 type Place = str | os.PathLike[str]
 type Settings = Mapping[str, object] | Sequence[str]
@@ -125,7 +133,7 @@ def prepare(
             test_share=test_share,
             caption=caption,
             lines=lines,
-            classes=None if classes is None else Path(classes),
+            classes=_path(classes),
             image_column=image_column,
             caption_column=caption_column,
             label_column=label_column,
@@ -210,38 +218,127 @@ def dry_run(
         return forecast.make(config, ranks)
 
 
+class Scoring(TypedDict, total=False):
+    """The options of `t2i-dist evaluate`, but for those of the sampler."""
+
+    data: Place | None  # a prepared set; by default the run's own
+    count: int | None  # images to score; by default 2,000, or all of a folder's
+    metrics: str | Sequence[str]  # by default all that apply
+    seed: int
+    inception: Place  # "timm", "2015", or a file of that network's weights
+    precision: Literal["auto", "bf16", "fp32"]
+    json: Place | None  # a file to write the scores to
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _metrics(names: str | Sequence[str]) -> tuple[Metric, ...]:
+    from t2i_dist.config import parse_metrics
+
+    return parse_metrics(names if isinstance(names, str) else ",".join(names))
+
+
+def _count(count: int | None) -> int | None:
+    if count is not None and not (isinstance(count, Integral) and 2 <= count <= 10**6):
+        raise UserError(f"count is a number of images from 2 to 1,000,000, not {count!r}.")
+    return count and int(count)
+
+
+def _evaluate(
+    target: Place, options: Scoring, sampler: Mapping[str, float | None], sweep: Sweep | None
+) -> tuple[dict[str, Score], list[Evaluation]]:
+    from t2i_dist.evaluation import evaluator, job
+    from t2i_dist.runtime import process
+
+    if unknown := options.keys() - Scoring.__optional_keys__:
+        raise TypeError(f"evaluate got an unexpected keyword argument {unknown.pop()!r}")
+    with process.borrow() as ranks:
+        with ranks.together():
+            networks = evaluator.Options(
+                _metrics(options.get("metrics", ())),
+                os.fspath(options.get("inception", "timm")),
+                options.get("precision", "auto"),
+            )
+            data, count = _path(options.get("data")), _count(options.get("count"))
+        request = job.Request(Path(target), data, count, options.get("seed", 0), networks, sampler)
+        return job.run(request, _path(options.get("json")), ranks, sweep)
+
+
 def evaluate(
     target: Place,
+    *,
+    steps: int | None = None,
+    guidance: float | None = None,
+    discriminator_guidance: float | None = None,
+    **options: Unpack[Scoring],
+) -> dict[str, Score]:
+    """Score a run, a checkpoint or a folder of images. Returns the scores by name.
+
+    A score has its `mean`, and under `real` what real images get.
+    """
+    sampler = dict(zip(SAMPLER, (steps, guidance, discriminator_guidance), strict=True))
+    return _evaluate(target, options, sampler, None)[0]
+
+
+def evaluate_many(
+    run: Place,
+    *,
+    checkpoints: bool = False,
+    steps: Sequence[int] = (),
+    guidance: Sequence[float] = (),
+    discriminator_guidance: Sequence[float] = (),
+    **options: Unpack[Scoring],
+) -> list[Evaluation]:
+    """Score each combination of these values, and with `checkpoints`, for each checkpoint.
+
+    A result has its `step`, its `sampling` settings and its `scores`.
+    """
+    from t2i_dist.evaluation.job import Sweep
+
+    given = dict(zip(SAMPLER, map(list, (steps, guidance, discriminator_guidance)), strict=True))
+    fixed = {name: values[0] for name, values in given.items() if len(values) == 1}
+    swept = {name: values for name, values in given.items() if len(values) > 1}
+    return _evaluate(run, options, fixed, Sweep(checkpoints, swept))[1]
+
+
+def report(
+    runs: Place | Iterable[Place],
+    out: Place,
     *,
     data: Place | None = None,
     count: int | None = None,
     metrics: str | Sequence[str] = (),
-    seed: int = 0,
-    inception: Place = "timm",
-    precision: Literal["auto", "bf16", "fp32"] = "auto",
-    steps: int | None = None,
-    guidance: float | None = None,
-    discriminator_guidance: float | None = None,
-) -> dict[str, Score]:
-    """Score a run, or a folder of images, by the `metrics`, or else by all that apply.
-
-    A score has its `mean`, and under `real` what real images get. The options are those of
-    `t2i-dist evaluate`.
-    """
-    from t2i_dist import config
-    from t2i_dist.evaluation import evaluator, job
+) -> list[Path]:
+    """Compare runs on one HTML page. Returns its path, and those of its table as CSV and LaTeX."""
+    from t2i_dist.report import page
     from t2i_dist.runtime import process
 
-    sampler = {
-        "steps": steps,
-        "guidance": guidance,
-        "discriminator_guidance": discriminator_guidance,
-    }
-    with process.borrow() as ranks:
-        with ranks.together():
-            chosen = config.parse_metrics(
-                metrics if isinstance(metrics, str) else ",".join(metrics)
-            )
-        options = evaluator.Options(chosen, os.fspath(inception), precision)
-        folder = None if data is None else Path(data)
-        return job.score(job.Request(Path(target), folder, count, seed, options, sampler), ranks)
+    folders = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not folders:
+        raise UserError("A report needs at least one run.")
+    with process.borrow_alone():
+        tables = page.write(folders, Path(out), _path(data), _count(count), _metrics(metrics))
+    print(f"Wrote {Path(out)}, and its table as {' and '.join(map(str, tables))}")
+    return [Path(out), *tables]
+
+
+def export(run: Place, out: Place) -> Path:
+    """Write a transformer as a folder that diffusers loads, with a model card. Returns it."""
+    from t2i_dist.inference import diffusers_folder
+    from t2i_dist.report import card
+    from t2i_dist.runs import model_file
+    from t2i_dist.runtime import process
+
+    run, out = Path(run), Path(out)
+    with process.borrow_alone():
+        model = model_file.read(run)
+        diffusers_folder.check(model, out)
+        diffusers_folder.write(model, out, card.render(run, model))
+    print(f"Wrote {out}. Its {diffusers_folder.CARD} shows how diffusers loads it.")
+    if not card.scores(run, model):
+        print(
+            f"That card has no scores. For them, run `t2i-dist evaluate {run}`, and export again."
+        )
+    return out

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from t2i_dist import api
 from t2i_dist.commands.options import FOLDER, PATH
 
 
@@ -20,15 +21,4 @@ def export(run: Path, out: Path) -> None:
     RUN is a run's folder, its model file, or a checkpoint. It needs a T5 text encoder and a
     diffusers autoencoder.
     """
-    from t2i_dist.inference import diffusers_folder
-    from t2i_dist.report import card
-    from t2i_dist.runs import model_file
-
-    model = model_file.read(run)
-    diffusers_folder.check(model, out)
-    diffusers_folder.write(model, out, card.render(run, model))
-    print(f"Wrote {out}. Its {diffusers_folder.CARD} shows how diffusers loads it.")
-    if not card.scores(run, model):
-        print(
-            f"That card has no scores. For them, run `t2i-dist evaluate {run}`, and export again."
-        )
+    api.export(run, out)

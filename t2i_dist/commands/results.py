@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from t2i_dist import api
 from t2i_dist.commands.options import COUNT, FILE, FOLDER, PATH, parse_sides
 
 seed_option = click.option("--seed", type=int, default=0, show_default=True)
@@ -128,31 +129,19 @@ def sample(
 @sampler_options(several=True)
 @precision_option
 @click.option("--json", "out", type=FILE, help="Also write the scores to this file.")
-def evaluate(
-    metrics: str,
-    inception: str,
-    precision: str,
-    checkpoints: bool,
-    out: Path | None,
-    **request: Any,
-) -> None:
+def evaluate(target: Path, checkpoints: bool, out: Path | None, **options: Any) -> None:
     """Score a run, a checkpoint or a folder of images, by all the metrics that apply.
 
     Several values, as in --guidance 1,2,4, are each scored.
     """
-    from t2i_dist import config
-    from t2i_dist.evaluation import evaluator, job
     from t2i_dist.runtime import world
 
-    with world.join() as ranks:
-        with ranks.together():
-            chosen = config.parse_metrics(metrics)
-        options = evaluator.Options(chosen, inception, precision)
-        given = {name: list(chain(*request.pop(name))) for name in SAMPLER}
-        sampler = {name: values[0] for name, values in given.items() if len(values) == 1}
-        swept = {name: values for name, values in given.items() if len(values) > 1}
-        sweep = job.Sweep(checkpoints, swept) if checkpoints or swept else None
-        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks, sweep)
+    given: dict[str, Any] = {name: list(chain(*options.pop(name))) for name in SAMPLER}
+    with world.join():
+        if checkpoints or any(len(values) > 1 for values in given.values()):
+            api.evaluate_many(target, checkpoints=checkpoints, json=out, **given, **options)
+        else:
+            api.evaluate(target, json=out, **{k: v[0] for k, v in given.items() if v}, **options)
 
 
 @click.command()
@@ -168,10 +157,7 @@ def report(
 
     It shows the scores that `evaluate` left in each run, and computes quick ones that it lacks.
     """
-    from t2i_dist import config
-    from t2i_dist.report import page
     from t2i_dist.runtime import hardware
 
     hardware.tune()
-    tables = page.write(runs, out, data, count, config.parse_metrics(metrics))
-    print(f"Wrote {out}, and its table as {' and '.join(map(str, tables))}")
+    api.report(runs, out, data=data, count=count, metrics=metrics)

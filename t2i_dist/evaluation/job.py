@@ -167,19 +167,25 @@ def _document(
     return document | ({"quality_bar": judged} if (judged := verdict.judge(scores)) else {})
 
 
-def run(request: Request, out: Path | None, world: World, sweep: Sweep | None = None) -> None:
-    """Print the scores. With `out`, write them too: those of a `sweep` as a list."""
+def run(
+    request: Request, out: Path | None, world: World, sweep: Sweep | None = None
+) -> tuple[dict[str, Score], list[Evaluation]]:
+    """Print the scores. With `out`, write them too: those of a `sweep` as a list.
+
+    Returns the first scores, and all of a run's evaluations.
+    """
     document: object
     if sweep or request.is_run:
         found = score_many(request, sweep or Sweep(), world)
         documents = [_document(request, each.scores, each.data, each) for each in found]
         document = documents if sweep else documents[0]
-        shown = list(sweep.values) if sweep else []
-        world.say(verdict.sweep_table(found, shown) if sweep else verdict.table(found[0].scores))
+        shown, scores = list(sweep.values) if sweep else [], found[0].scores
+        world.say(verdict.sweep_table(found, shown) if sweep else verdict.table(scores))
     else:
         _, data = _open(request, world)
-        scores = _score_folder(request, data, world)
+        scores, found = _score_folder(request, data, world), []
         document = _document(request, scores, data.fingerprint if data else None)
         world.say(verdict.table(scores))
     if out:
         world.first(lambda: files.write_json(out, document))
+    return scores, found

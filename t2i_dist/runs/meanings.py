@@ -47,7 +47,7 @@ def meanings(schema: type[Section], prefix: str = "") -> dict[str, str]:
         if issubclass(base, Section):
             with suppress(OSError, TypeError):  # it was made at run time, and has no source
                 own |= {name: text for name, text in _declared(base).items() if text}
-    found = {}
+    found: dict[str, str] = {}
     for name in schema.model_fields:
         inner = section_of(schema, name)
         found |= (

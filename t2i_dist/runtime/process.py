@@ -26,7 +26,7 @@ def _same_environment() -> Iterator[None]:
 
 
 @contextmanager
-def _own_torch_state(device: torch.device) -> Iterator[None]:
+def _own_torch_state() -> Iterator[None]:
     """What a fresh process has. The caller may be under `no_grad`, or have another default type."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -35,9 +35,6 @@ def _own_torch_state(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))  # pretrained networks draw from it
         stack.enter_context(hardware.tuned())
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream(device))
         yield
 
 
@@ -65,17 +62,22 @@ def _alone() -> Iterator[World]:
 
 
 @contextmanager
+def borrow_alone() -> Iterator[None]:
+    """For one call that needs no other rank."""
+    with warnings.catch_warnings(), _same_environment(), _own_torch_state():
+        yield
+
+
+@contextmanager
 def borrow() -> Iterator[World]:
     """The ranks, for one call. Inside `world.join`, the process is ours and nothing is put back."""
     if joined := world.joined():
         yield joined
         return
-    with (
-        signals.restored(),
-        warnings.catch_warnings(),
-        world.visit() if rendezvous.launched_ranks() > 1 else _alone() as ranks,
-        _same_environment(),
-        _own_torch_state(ranks.device),
-    ):
+    connect = world.visit if rendezvous.launched_ranks() > 1 else _alone
+    with signals.restored(), connect() as ranks, borrow_alone(), ExitStack() as stack:
+        if ranks.device.type == "cuda":  # a trainer changes the stream
+            stack.enter_context(torch.cuda.device(ranks.device))
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream(ranks.device))
         world.mute_deepspeed_warnings()
         yield ranks

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from t2i_dist.config import Config
 from t2i_dist.data.showcase import showcase
+from t2i_dist.inference import diffusers_folder
 from t2i_dist.methods import METHODS
 from t2i_dist.runs import layout
 from t2i_dist.training.inputs import Inputs
@@ -44,12 +45,15 @@ def _commands(config: Config, inputs: Inputs) -> list[list[str]]:
     run = config.run.dir
     if not METHODS[config.method].generates:
         return [["train", "--config", "latent-diffusion", f"teacher={run}"]]
-    samples = str(Path("samples", Path(run).resolve().name))
-    return [
-        ["sample", run, "-p", _example_prompt(inputs), "--count", "8", "--out", samples],
+    name = Path(run).resolve().name
+    commands = [
+        ["sample", run, "-p", _example_prompt(inputs), "--count", "8", "--out", f"samples/{name}"],
         ["evaluate", run],
         ["report", run, "--out", "report.html"],
     ]
+    if not diffusers_folder.obstacle(inputs.spec):
+        commands.append(["export", run, "--format", "diffusers", "--out", f"{name}-diffusers"])
+    return commands
 
 
 def lines(config: Config, inputs: Inputs) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 
 from t2i_dist.config import Config
 from t2i_dist.data.batch import Batch
+from t2i_dist.inference import diffusers_folder
 from t2i_dist.methods.base import Method
 from t2i_dist.runs import catalogue, model_file
 from t2i_dist.runtime import hardware
@@ -58,7 +59,7 @@ class Forecast:
         )
         if self.memory > self.device_memory:
             memory += ". It would run out of memory: use more ranks and a higher engine.zero_stage"
-        export = f"no. {self.export_problem}" if self.export_problem else "yes."
+        export = f"no, as {self.export_problem}." if self.export_problem else "yes."
         return (
             f"{run_folder.to_yaml(config)}\n"
             f"Layout:  {self.layout}.\n"
@@ -142,7 +143,7 @@ def _forecast(config: Config, inputs: Inputs, first: int, world: World) -> Forec
         device_memory=room,
         seconds=each * (config.train.steps + 1 - first) if each and fits else None,
         measured=measured,
-        export_problem=None,
+        export_problem=diffusers_folder.obstacle(inputs.spec),
     )
 
 

@@ -18,17 +18,17 @@ IMAGE_LAYERS = ("stem.", "head.")  # whose weights mean nothing for other latent
 
 
 class Cells(NamedTuple):
-    """An axis that cuts an image, a patch or the colours into `count` equal parts."""
+    """An axis that cuts an image, a patch or the colours into equal `parts`."""
 
-    count: int
+    parts: int
     margin: int = 0  # further cells on each side, where a kernel overlaps the next patch
 
     @property
     def length(self) -> int:
-        return self.count + 2 * self.margin
+        return self.parts + 2 * self.margin
 
     def edges(self) -> Tensor:
-        return (torch.arange(self.length + 1, dtype=torch.float64) - self.margin) / self.count
+        return (torch.arange(self.length + 1, dtype=torch.float64) - self.margin) / self.parts
 
 
 class Layout(NamedTuple):
@@ -73,7 +73,7 @@ def _shares(old: Cells, new: Cells) -> Tensor:
     before, after = old.edges(), new.edges()
     after[0], after[-1] = -torch.inf, torch.inf
     overlaps = after[1:, None].minimum(before[1:]) - after[:-1, None].maximum(before[:-1])
-    return overlaps.clamp(min=0) * old.count
+    return overlaps.clamp(min=0) * old.parts
 
 
 def resample(weight: Tensor, old: Layout, new: Layout) -> Tensor:
@@ -81,6 +81,6 @@ def resample(weight: Tensor, old: Layout, new: Layout) -> Tensor:
     values = weight.double().view([a.length if isinstance(a, Cells) else a for a in old.axes])
     for number, (before, after) in enumerate(zip(old.axes, new.axes, strict=True)):
         if isinstance(before, Cells) and isinstance(after, Cells) and before != after:
-            matrix = _shares(before, after) * (1 if old.reads else after.count / before.count)
+            matrix = _shares(before, after) * (1 if old.reads else after.parts / before.parts)
             values = (values.movedim(number, -1) @ matrix.T).movedim(-1, number)
     return values.flatten().to(weight.dtype)
