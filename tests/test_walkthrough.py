@@ -15,7 +15,9 @@ SHORT |= {"SETTINGS": SETTINGS, "PROMPTS": ["red heart"]}
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="the pictures come from npm")
-def test_the_notebook_goes_from_pictures_to_an_export(pytestconfig, tmp_path, monkeypatch, capsys):
+def test_the_notebook_goes_from_pictures_to_an_export(
+    pytestconfig, small_vae, tmp_path, monkeypatch, capsys
+):
     examples = pytestconfig.rootpath / "examples"
     monkeypatch.syspath_prepend(examples)
     monkeypatch.chdir(tmp_path)
@@ -25,7 +27,7 @@ def test_the_notebook_goes_from_pictures_to_an_export(pytestconfig, tmp_path, mo
             exec("".join(cell["source"]), found)
             if "parameters" in cell["metadata"].get("tags", ()):
                 assert SHORT.keys() <= found.keys()
-                found |= SHORT
+                found |= SHORT | {"AUTOENCODER": small_vae}  # the real one would take half a minute
     output = capsys.readouterr().out
     assert "Export to diffusers: yes." in output and "it gives 100.0%" in output
     assert "t2i-dist export walkthrough/tuned" in output
