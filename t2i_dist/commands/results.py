@@ -1,11 +1,13 @@
 """The commands that use a trained model: `sample`, `evaluate` and `report`."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
+from t2i_dist import api
 from t2i_dist.commands.options import COUNT, FILE, FOLDER, PATH, parse_sides
 
 seed_option = click.option("--seed", type=int, default=0, show_default=True)
@@ -26,11 +28,32 @@ SAMPLER = {
 }
 
 
-def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, (kind, text) in reversed(SAMPLER.items()):
-        flag = "--" + name.replace("_", "-")
-        command = click.option(flag, type=kind, help=f"{text}  [default: the recipe's]")(command)
-    return command
+class Several(click.ParamType[list[float]]):
+    """Numbers, with commas between them."""
+
+    name = "a,b,..."
+
+    def __init__(self, kind: type) -> None:
+        self.each: click.ParamType[Any] = click.INT if kind is int else click.FLOAT
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[float]:
+        return [self.each.convert(word, param, ctx) for word in str(value).split(",")]
+
+
+def sampler_options(several: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        for name, (kind, text) in reversed(SAMPLER.items()):
+            command = click.option(
+                "--" + name.replace("_", "-"),
+                type=Several(kind) if several else kind,
+                multiple=several,
+                help=f"{text}  [default: the recipe's]",
+            )(command)
+        return command
+
+    return add
 
 
 @click.command()
@@ -43,7 +66,12 @@ def sampler_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--size", type=parse_sides, metavar="N|WxH", help="For a transformer.  [default: the set's]"
 )
-@sampler_options
+@click.option("--image", type=PATH, help="A picture to vary (img2img).")
+@click.option("--strength", type=float, help="0 keeps all of --image, 1 nothing.  [default: 0.7]")
+@click.option("--to-prompt", help="Interpolate to this prompt, as a strip.")
+@click.option("--to-seed", type=int, help="Interpolate to this seed, as a strip.")
+@click.option("--frames", type=int, help="Images in each strip.  [default: 9]")
+@sampler_options(several=False)
 @precision_option
 @click.option("--out", type=FOLDER, required=True, help="The folder for the images.")
 def sample(
@@ -54,23 +82,35 @@ def sample(
     seed: int,
     negative: str,
     size: tuple[int, int] | None,
+    image: Path | None,
+    strength: float | None,
+    to_prompt: str | None,
+    to_seed: int | None,
+    frames: int | None,
     precision: str,
     out: Path,
     **sampler: float | None,
 ) -> None:
-    """Make images from prompts. RUN is a run's folder, or its model.safetensors."""
+    """Make images from prompts. RUN is a run's folder, its model file, or a checkpoint."""
     if not prompts and not prompt_file:
         raise click.UsageError("Give a --prompt, or a file of --prompts.")
-    from t2i_dist.inference import sampling
+    from t2i_dist.inference import sampling, walks
     from t2i_dist.inference.pipeline import Pipeline
     from t2i_dist.runtime import hardware
 
     hardware.tune()
     listed = [*prompts, *(sampling.read_prompts(prompt_file) if prompt_file else ())]
+    walk = None
+    if (to_prompt, to_seed, frames) != (None, None, None):
+        walk = walks.Walk(to_prompt, to_seed, walks.FRAMES if frames is None else frames)
     pipeline = Pipeline.load(run, None, precision)
     settings = pipeline.sampling({**sampler, "size": size and size[::-1]}, negative)
-    grid = sampling.write_samples(pipeline, listed, count, seed, settings, negative, out)
-    print(f"Wrote {len(listed) * count:,} images to {out / 'images'}, and a grid: {grid}")
+    source = pipeline.source(image, strength, settings)
+    grid = sampling.write_samples(
+        pipeline, listed, count, seed, settings, negative, out, source, walk
+    )
+    total = len(listed) * count * (walk.frames if walk else 1)
+    print(f"Wrote {total:,} images to {out / 'images'}, and a grid: {grid}")
 
 
 @click.command()
@@ -85,23 +125,23 @@ def sample(
     help="2015 is the network of published scores; FILE holds its weights.",
 )  # fmt: skip
 @seed_option
-@sampler_options
+@click.option("--checkpoints", is_flag=True, help="Score each of the run's checkpoints.")
+@sampler_options(several=True)
 @precision_option
 @click.option("--json", "out", type=FILE, help="Also write the scores to this file.")
-def evaluate(
-    metrics: str, inception: str, precision: str, out: Path | None, **request: Any
-) -> None:
-    """Score a run, or a folder of images, by all the metrics that apply."""
-    from t2i_dist import config
-    from t2i_dist.evaluation import evaluator, job
+def evaluate(target: Path, checkpoints: bool, out: Path | None, **options: Any) -> None:
+    """Score a run, a checkpoint or a folder of images, by all the metrics that apply.
+
+    Several values, as in --guidance 1,2,4, are each scored.
+    """
     from t2i_dist.runtime import world
 
-    with world.join() as ranks:
-        with ranks.together():
-            chosen = config.parse_metrics(metrics)
-        options = evaluator.Options(chosen, inception, precision)
-        sampler = {name: request.pop(name) for name in SAMPLER}
-        job.run(job.Request(**request, options=options, sampling=sampler), out, ranks)
+    given: dict[str, Any] = {name: list(chain(*options.pop(name))) for name in SAMPLER}
+    with world.join():
+        if checkpoints or any(len(values) > 1 for values in given.values()):
+            api.evaluate_many(target, checkpoints=checkpoints, json=out, **given, **options)
+        else:
+            api.evaluate(target, json=out, **{k: v[0] for k, v in given.items() if v}, **options)
 
 
 @click.command()
@@ -113,14 +153,11 @@ def evaluate(
 def report(
     runs: tuple[Path, ...], out: Path, data: Path | None, count: int | None, metrics: str
 ) -> None:
-    """Compare runs on one self-contained page.
+    """Compare runs or checkpoints on one page, with its table as CSV and LaTeX beside it.
 
     It shows the scores that `evaluate` left in each run, and computes quick ones that it lacks.
     """
-    from t2i_dist import config
-    from t2i_dist.report import page
     from t2i_dist.runtime import hardware
 
     hardware.tune()
-    page.write(runs, out, data, count, config.parse_metrics(metrics))
-    print(f"Wrote {out}")
+    api.report(runs, out, data=data, count=count, metrics=metrics)
