@@ -120,7 +120,7 @@ class Flow(Method):
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        self.backbone.mean.copy_(batch.images.double().mean((0, 2, 3))[:, None, None])
+        self.backbone.calibrate(batch.images)
         if self.discriminator:
             self.discriminator.calibrate(batch.images)
 

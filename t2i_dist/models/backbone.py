@@ -28,7 +28,7 @@ class Backbone(nn.Module):
 
     Settings: ClassVar[type[BackboneSettings]] = BackboneSettings
     any_size: ClassVar[bool] = False  # it takes other heights and widths than it was built for
-    mean: Tensor  # [C, 1, 1]: the data's, which the method sets. It is the best first guess
+    mean: Tensor  # [C, 1, 1]: the data's, which is the best first guess
 
     def __init__(self, settings: BackboneSettings, shape: Shape) -> None:
         super().__init__()
@@ -38,6 +38,10 @@ class Backbone(nn.Module):
     def reader(cls, settings: BackboneSettings, shape: Shape) -> Reader:
         """What makes its conditioning."""
         return TextReader(settings.text_width, shape, gain=0.1)
+
+    def calibrate(self, images: Tensor) -> None:
+        """Measure a large batch of what it will denoise, before the first step."""
+        self.mean.copy_(images.double().mean((0, 2, 3))[:, None, None])
 
     def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """[B, C, H, W] from the same shape, and times [B] from 0 (clean) to 1 (pure noise)."""

@@ -21,6 +21,7 @@ from t2i_dist.models.layers import (
     Linear,
     Sides,
     Skip,
+    attend,
     crop,
     join,
     pad_to_multiple,
@@ -28,6 +29,7 @@ from t2i_dist.models.layers import (
     to_map,
     to_tokens,
 )
+from t2i_dist.models.spectrum import Spectrum
 from t2i_dist.models.text_reader import Conditioning
 
 LARGEST_CORE_SIDE = 8
@@ -43,9 +45,23 @@ class UNetSettings(BackboneSettings):
     blocks: Annotated[int, Field(ge=1, le=16)] = 1  # a level, going up; one fewer going down
     attention: Annotated[int, Field(ge=1, le=8)] = 1  # how many of the lowest levels read the text
     skip: Skip = "add"
-    core_width: Width = 256
+    core_width: Annotated[int, Field(ge=0, le=8192, multiple_of=4)] = 256  # 0 for no dense core
     core_blocks: Depth = 1
     embedding_width: Width = 96
+    self_attention: Depth = 0  # layers of it in the lowest level
+    norm: bool = False  # each pixel's channels are normalised, in every block and at the head
+    spectral: bool = False  # it corrects a linear denoiser, which suits photographs
+
+
+def _normalised(x: Tensor) -> Tensor:
+    """Over the channels of each pixel, in the map's own type."""
+    tokens = to_tokens(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return to_map(F.layer_norm(tokens, tokens.shape[-1:]), x.shape[2])
+
+
+def _heads(width: int) -> int:
+    return width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
 
 
 class Modulate(nn.Module):
@@ -63,24 +79,41 @@ class Modulate(nn.Module):
 class Block(nn.Module):
     """A residual block, whose middle is modulated."""
 
-    def __init__(self, width: int, embedding: int, dense: bool = False) -> None:
+    def __init__(self, width: int, embedding: int, dense: bool = False, norm: bool = False) -> None:
         super().__init__()
         layer = Linear if dense else Conv
-        self.dense = dense
+        self.dense, self.norm = dense, norm
         self.first = layer(width, width, bias=False)
         self.modulate = Modulate(width, embedding)
         self.second = layer(width, width, gain=BRANCH_GAIN)
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        inner = self.first(F.layer_norm(x, x.shape[1:]) if self.dense else F.silu(x))
-        return x + self.second(F.silu(self.modulate(inner, embedding)))
+        if self.dense:
+            inner = F.layer_norm(x, x.shape[1:])
+        else:
+            inner = F.silu(_normalised(x) if self.norm else x)
+        return x + self.second(F.silu(self.modulate(self.first(inner), embedding)))
+
+
+class SelfAttention(nn.Module):
+    muon_weights = ("project.weight", "out.weight")
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = _heads(width)
+        self.project = Linear(width, 3 * width, bias=False)
+        self.out = Linear(width, width, BRANCH_GAIN)
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.project(to_tokens(_normalised(x))).unflatten(-1, (3, self.heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)
+        return x + to_map(self.out(attend(query, key, value, None)), x.shape[2])
 
 
 class CrossAttention(nn.Module):
     def __init__(self, width: int, context: int) -> None:
         super().__init__()
-        heads = width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
-        self.attend = Attention(width, context, heads, gain=BRANCH_GAIN)
+        self.attend = Attention(width, context, _heads(width), gain=BRANCH_GAIN)
 
     def forward(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         tokens = to_tokens(x)
@@ -118,7 +151,9 @@ class Level(nn.Module):
         self.skip = settings.skip
 
         def blocks(count: int) -> nn.ModuleList:
-            return nn.ModuleList(Block(width, settings.embedding_width) for _ in range(count))
+            return nn.ModuleList(
+                Block(width, settings.embedding_width, norm=settings.norm) for _ in range(count)
+            )
 
         self.lowest = max(sides) <= LARGEST_CORE_SIDE
         # What counts as signal depends on the noise level and the caption, from the first layer on.
@@ -126,7 +161,7 @@ class Level(nn.Module):
         self.before = blocks(settings.blocks - 1)  # a block does more good after the core
         if self.lowest:
             self.height = 0
-            self.core = Core(sides[0] * sides[1] * width, settings)
+            self.core = Core(sides[0] * sides[1] * width, settings) if settings.core_width else None
         else:
             lower = max(width, min(2 * width, settings.widest))
             self.down = Conv(width, lower, 3, 2)
@@ -137,20 +172,22 @@ class Level(nn.Module):
         reads = self.height < settings.attention
         self.attend = CrossAttention(width, settings.text_width) if reads else None
         self.after = blocks(settings.blocks + self.lowest)
+        mixing = min(len(self.after), settings.self_attention * self.lowest)
+        self.mix = nn.ModuleList(SelfAttention(width) for _ in range(mixing))
 
     def forward(self, x: Tensor, embedding: Tensor, conditioning: Conditioning) -> Tensor:
         x = self.modulate(x, embedding)
         for block in self.before:
             x = block(x, embedding)
-        if self.lowest:
-            x = self.core(x, embedding)
-        else:
+        if not self.lowest:
             lower = self.up(self.inner(self.down(F.silu(x)), embedding, conditioning))
             x = self.merge(join(crop(lower, x.shape[2:]), x, self.skip))
+        elif self.core:
+            x = self.core(x, embedding)
         if self.attend:
             x = self.attend(x, conditioning)
-        for block in self.after:
-            x = block(x, embedding)
+        for number, block in enumerate(self.after):
+            x = block(self.mix[number](x) if number < len(self.mix) else x, embedding)
         return x
 
 
@@ -170,15 +207,28 @@ class UNet(Backbone):
             Linear(embedding, embedding, gain=1.5),
             nn.SiLU(),
         )
-        self.stem = Conv(channels, width, patch + 2, patch, 1)
+        self.norm, self.spectrum = settings.norm, Spectrum(shape) if settings.spectral else None
+        self.stem = Conv(channels * (1 + settings.spectral), width, patch + 2, patch, 1)
         self.position = nn.Parameter(torch.zeros(*sides, width))
         self.levels = Level(sides, width, settings)
         self.modulate = Modulate(width, embedding, BRANCH_GAIN)
         self.head = Conv(width, channels * patch**2, gain=0.0)
 
+    def calibrate(self, images: Tensor) -> None:
+        super().calibrate(images)
+        if self.spectrum:
+            self.spectrum.calibrate(images - self.mean)
+
     def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         embedding = self.embed(torch.cat([self.time(time), conditioning.summary], 1))
-        x = self.stem(pad_to_multiple(noisy, self.patch))
-        x = self.levels(x + self.position.permute(2, 0, 1).to(x.dtype), embedding, conditioning)
-        patches = self.head(F.silu(self.modulate(x, embedding)))
-        return crop(F.pixel_shuffle(patches, self.patch), noisy.shape[2:]) + self.mean
+
+        def layers(image: Tensor) -> Tensor:
+            x = self.stem(pad_to_multiple(image, self.patch))
+            x = self.levels(x + self.position.permute(2, 0, 1).to(x.dtype), embedding, conditioning)
+            x = self.modulate(_normalised(x) if self.norm else x, embedding)
+            return crop(F.pixel_shuffle(self.head(F.silu(x)), self.patch), noisy.shape[2:])
+
+        if not self.spectrum:
+            return layers(noisy) + self.mean
+        centred = noisy - (1 - time).view(-1, 1, 1, 1) * self.mean
+        return self.spectrum(centred, time, layers) + self.mean

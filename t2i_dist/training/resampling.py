@@ -41,15 +41,15 @@ def _unet(network: UNet) -> dict[str, Layout]:
     height, width, _ = network.position.shape
     lowest = tuple(map(Cells, shrunk((height, width), 2**network.levels.height)))
     core = "levels." + "inner." * network.levels.height + "core"
-    return {
-        "stem.weight": Layout((-1, kernel, kernel, colours), True),
+    found = {
+        "stem.weight": Layout((-1, kernel, kernel, 1 + bool(network.spectrum), colours), True),
         "position": Layout((Cells(height), Cells(width), -1), False),
-        f"{core}.enter.weight": Layout(
-            (len(network.get_parameter(f"{core}.enter.bias")), *lowest, -1), True
-        ),
-        **{f"{core}.leave.{kind}": Layout((*lowest, -1), False) for kind in ("weight", "bias")},
         **{f"head.{k}": Layout((colours, patch, patch, -1), False) for k in ("weight", "bias")},
     }
+    if (bias := network.state_dict().get(f"{core}.enter.bias")) is not None:
+        found[f"{core}.enter.weight"] = Layout((len(bias), *lowest, -1), True)
+        found |= {f"{core}.leave.{k}": Layout((*lowest, -1), False) for k in ("weight", "bias")}
+    return found
 
 
 def _transformer(network: Transformer) -> dict[str, Layout]:
