@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 NAMES = (
-    *("quality", "peer", "sampling", "training", "ranks", "commands", "text", "loading"),
+    *("quality", "sampling", "training", "ranks", "commands", "text", "loading"),
     *("scoring", "wide", "steps", "memory", "saving", "growth", "kills", "launches", "compiling"),
-    *("tars", "transformer"),
+    *("tars", "transformer", "index", "one_of_many"),
 )
 
 if __name__ == "__main__":

@@ -1,102 +1,128 @@
-"""The peer: diffusers' conditional U-Net, trained under Accelerate and sampled by DPM-Solver.
+"""The peer: a diffusers U-Net, trained under Accelerate and sampled by DPM-Solver.
 
-It gets an easier task than ours: its captions are the ten bare digits, and its images and CLIP
-features are tensors in memory before its clock starts.
+On a labelled set it is told the class, which is easier than reading a caption. On any other it
+attends to the CLIP features, standardised as ours are. Its batches come from our loader, in memory.
 """
 
-from itertools import chain, repeat
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel
-from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DConditionModel, UNet2DModel
+from torch import Tensor, nn
 
 from benchmarks import accelerated
-from t2i_dist.data.batch import to_pixels, to_signed
-from t2i_dist.data.prepared import EMPTY_CAPTION, Prepared, Split
-from t2i_dist.data.showcase import showcase
+from t2i_dist import config
+from t2i_dist.data.batch import Batch, to_pixels
+from t2i_dist.data.loader import Loader
+from t2i_dist.data.prepared import EMPTY_CAPTION, NO_LABEL, Prepared
+from t2i_dist.data.shape import Shape
+from t2i_dist.evaluation.subjects import asked_rows
+from t2i_dist.models.text_reader import Standardise
 from t2i_dist.runtime import hardware
 from t2i_dist.text.features import Text
 
-NO_CAPTION = 10
+NOISING = DDPMScheduler(beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction")
+SAMPLING_STEPS = 16
 
 
 class Tuning(NamedTuple):
-    """The defaults did best in `python -m benchmarks.peer --tune 60`."""
-
-    width: int = 16
+    width: int = 32
     batch: int = 16
-    lr: float = 4e-3
+    lr: float = 2e-3
 
 
-def _tensors(split: Split) -> tuple[Tensor, Tensor]:
-    images = to_signed(torch.from_numpy(split.images(np.arange(len(split)))))
-    return images, torch.from_numpy(split.samples["label"].astype(np.int64))
+def _unet(shape: Shape, width: int) -> nn.Module:
+    shared = {
+        "in_channels": shape.channels,
+        "out_channels": shape.channels,
+        "block_out_channels": (width, 2 * width, 2 * width),
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+    }
+    if not shape.captioned:
+        return UNet2DModel(
+            down_block_types=["DownBlock2D"] * 3,
+            up_block_types=["UpBlock2D"] * 3,
+            add_attention=False,
+            num_class_embeds=1 + len(shape.classes),
+            **shared,
+        )
+    return UNet2DConditionModel(
+        down_block_types=("DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+        attention_head_dim=2,
+        cross_attention_dim=shape.text.width,
+        **shared,
+    )
 
 
 class Peer:
     def __init__(self, data: Prepared, tuning: Tuning) -> None:
         torch.manual_seed(0)
         self.data, self.tuning, self.device = data, tuning, hardware.default_device()
-        self.bf16 = hardware.uses_bf16("auto", self.device)
-        self.sampling_batch = 32 if self.device.type == "cpu" else 1000
-        text = Text.pad(data.features(np.array([*showcase(data)[0], EMPTY_CAPTION])))
-        tokens = text.tokens[:, 1:].float()  # centred as ours are, which helps it too
-        self.captions = ((tokens - tokens.mean(0)) / tokens.std(0).mean()).to(self.device)
-        self.noising = DDPMScheduler(
-            beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction"
-        )
-        self.unet = UNet2DConditionModel(
-            sample_size=data.shape.size,
-            in_channels=data.shape.channels,
-            out_channels=data.shape.channels,
-            block_out_channels=(tuning.width, 2 * tuning.width, 4 * tuning.width),
-            down_block_types=("DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"),
-            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
-            layers_per_block=1,
-            norm_num_groups=4,
-            attention_head_dim=2,
-            cross_attention_dim=data.shape.text.width,
-        ).to(self.device, memory_format=torch.channels_last)
+        self.batch_size = 32 if self.device.type == "cpu" else 1000  # in sampling
+        settings = config.Data(caption_dropout=0.1, bare_labels=1)
+        self.loader = Loader(data.train, settings, 0, tuning.batch, self.device)
+        self.standardise = Standardise(data.shape.text).to(self.device)
+        self.standardise.calibrate(self.loader.batch(1, range(1024)).text)
+        self.unet = _unet(data.shape, tuning.width)
+        self.unet.to(self.device, memory_format=torch.channels_last)
 
-    def _loss(self, unet: torch.nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        noise = torch.randn_like(images)
-        times = torch.randint(len(self.noising), (len(images),), device=self.device)
-        guess = unet(self.noising.add_noise(images, noise, times), times, self.captions[labels])
-        return F.mse_loss(guess.sample.float(), self.noising.get_velocity(images, noise, times))
+    def _predict(
+        self, unet: nn.Module, x: Tensor, times: Tensor, text: Text, labels: Tensor
+    ) -> Tensor:
+        if not self.data.shape.captioned:
+            return unet(x, times, labels - NO_LABEL).sample.float()
+        tokens, mask = self.standardise.tokens(text)
+        return unet(x, times, tokens, encoder_attention_mask=mask).sample.float()
+
+    def _loss(self, unet: nn.Module, batch: Batch) -> Tensor:
+        noise = torch.randn_like(batch.images)
+        times = torch.randint(len(NOISING), (len(noise),), device=self.device)
+        noisy = NOISING.add_noise(batch.images, noise, times)
+        guess = self._predict(unet, noisy, times, batch.text, batch.labels)
+        return F.mse_loss(guess, NOISING.get_velocity(batch.images, noise, times))
 
     def train(self, seconds: float) -> int:
         """Returns the steps."""
-        loader = DataLoader(TensorDataset(*_tensors(self.data.train)), self.tuning.batch, True)
-
-        def loss(unet: torch.nn.Module, batch: list[Tensor]) -> Tensor:
-            images, labels = (each.to(self.device) for each in batch)
-            dropped = torch.rand(len(labels), device=self.device) < 0.1
-            return self._loss(unet, images, labels.where(~dropped, NO_CAPTION))
-
-        epochs = chain.from_iterable(repeat(loader))
-        return accelerated.train(self.unet, loss, epochs, self.tuning.lr, seconds)
+        self.loader.keep_in_memory()
+        batches = map(partial(self.loader.batch, rows=range(self.tuning.batch)), count(1))
+        return accelerated.train(self.unet, self._loss, batches, self.tuning.lr, seconds)
 
     @torch.no_grad()
-    def held_out_loss(self) -> float:
-        torch.manual_seed(0)
-        images, labels = (each[:1024].to(self.device) for each in _tensors(self.data.test))
-        batches = zip(images.split(64), labels.split(64), strict=True)
-        return float(torch.stack([self._loss(self.unet, *batch) for batch in batches]).mean())
-
-    @torch.no_grad()
-    def sample(self, labels: Tensor, guidance: float, steps: int = 16) -> Tensor:
-        """uint8 [B, H, W, C]."""
-        solver = DPMSolverMultistepScheduler.from_config(self.noising.config)
-        solver.set_timesteps(steps)
-        captions = self.captions[torch.cat([labels, torch.full_like(labels, NO_CAPTION)])]
-        side = self.data.shape.size
-        x = torch.randn(len(labels), self.data.shape.channels, side, side, device=self.device)
+    def sample(self, rows: np.ndarray, guidance: float) -> Tensor:
+        """uint8 [B, H, W, C], for the captions of these test images."""
+        test, shape = self.data.test, self.data.shape
+        captions = np.concatenate([test.first_captions(rows), np.full(len(rows), EMPTY_CAPTION)])
+        text = Text.pad(self.data.features(captions)).to(self.device)
+        labels = np.concatenate([test.samples["label"][rows], np.full(len(rows), NO_LABEL)])
+        asked = text, torch.from_numpy(labels).to(self.device)
+        solver = DPMSolverMultistepScheduler.from_config(NOISING.config)
+        solver.set_timesteps(SAMPLING_STEPS)
+        x = torch.randn(len(rows), shape.channels, *shape.sides, device=self.device)
         for moment in solver.timesteps:
-            with hardware.autocast(self.device, self.bf16):
-                own, plain = self.unet(torch.cat([x, x]), moment, captions).sample.float().chunk(2)
+            with hardware.autocast(self.device, hardware.uses_bf16("auto", self.device)):
+                own, plain = self._predict(self.unet, torch.cat([x, x]), moment, *asked).chunk(2)
             x = solver.step(plain.lerp(own, guidance), moment, x).prev_sample
         return to_pixels(x)
+
+
+class Sampled:
+    """The peer's images for the prompts that our models are asked, as the evaluator takes them."""
+
+    captioned = True
+
+    def __init__(self, peer: Peer, guidance: float, count: int) -> None:
+        self.peer, self.guidance, self.count = peer, guidance, count
+        self.batch_size, self.rows = peer.batch_size, asked_rows(peer.data, count)
+        self.labels = peer.data.test.samples["label"][self.rows]
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        return self.peer.sample(self.rows[rows], self.guidance)
+
+    def captions(self, rows: np.ndarray) -> list[str]:
+        return self.peer.data.strings(self.peer.data.test.first_captions(self.rows[rows]))

@@ -3,7 +3,7 @@
 Speed does not depend on the weights' values, so each of our models trains for one step.
 """
 
-import torch
+import numpy as np
 
 import t2i_dist
 from benchmarks.diffusers_model import Peer, Tuning
@@ -24,13 +24,13 @@ RECIPES = {
 
 if __name__ == "__main__":
     hardware.tune()
-    peer = Peer(Prepared(prepared_mnist()), Tuning())
-    sevens = torch.full((peer.sampling_batch,), 7)
-    rivals = {"diffusers": lambda: len(peer.sample(sevens, 2).cpu())}
+    peer = Peer(Prepared(prepared_mnist()), Tuning(width=16))
+    rows = np.arange(peer.batch_size)
+    rivals = {"diffusers": lambda: len(peer.sample(rows, 2).cpu())}
     for recipe, extra in RECIPES.items():
         settings = [f"run.dir={ROOT / recipe}", "train.steps=1", "log.samples_every=0"]
         command("train", "--config", recipe, *settings, *extra)
         if (pipeline := t2i_dist.load(ROOT / recipe)).method.generates:
-            count = len(sevens) if recipe == "paper-diffusion" else 2 * pipeline.batch_size
+            count = len(rows) if recipe == "paper-diffusion" else 2 * pipeline.batch_size
             rivals[recipe] = lambda p=pipeline, n=count: len(p.generate(["7"] * n))
     rates("Samples/s", rivals, 3, against_first=True)

@@ -67,7 +67,11 @@ def denoising_loss(
 
 def velocity_error(predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
     """The mean squared error of the velocity that a predicted clean image implies."""
-    return ((predicted - images) / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
+    return _as_velocity(predicted - images, time)
+
+
+def _as_velocity(errors: Tensor, time: Tensor) -> Tensor:
+    return (errors / per_image(time.clamp(min=SMALLEST_DIVISOR))).square().mean()
 
 
 class Flow(Method):
@@ -142,9 +146,13 @@ class Flow(Method):
         if self.discriminator and not batch.resting:
             losses = self._with_finishing(batch, time, conditioning)
         else:
-            plain = self._marked(conditioning, 0)
-            losses = {"flow": denoising_loss(self.denoiser, batch.images, time, plain, batch.noise)}
+            noisy = add_noise(batch.images, time, batch.noise)
+            clean = self.denoiser(noisy, time, self._marked(conditioning, 0))
+            losses = {"flow": self._error(clean, batch.images, time)}
         return losses | conditioning.label_loss(batch.labels)
+
+    def _error(self, predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
+        return _as_velocity(self.backbone.weigh(predicted - images, time), time)
 
     def _marked(self, conditioning: Conditioning, strength: float) -> Conditioning:
         if not self.discriminator:
@@ -166,7 +174,7 @@ class Flow(Method):
         ).split(count)
         fooled = self.discriminator.generator_loss(fakes, conditioning.summary.detach(), batch)
         return {
-            "flow": velocity_error(clean, images, time),
+            "flow": self._error(clean, images, time),
             "pixels": finishing.PIXEL_WEIGHT * velocity_error(fakes, images, last),
             **{name: self.settings.finishing_weight * term for name, term in fooled.items()},
         }

@@ -43,6 +43,10 @@ class Backbone(nn.Module):
         """Measure a large batch of what it will denoise, before the first step."""
         self.mean.copy_(images.double().mean((0, 2, 3))[:, None, None])
 
+    def weigh(self, errors: Tensor, time: Tensor) -> Tensor:
+        """A prediction's errors, as the loss should count them."""
+        return errors
+
     def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """[B, C, H, W] from the same shape, and times [B] from 0 (clean) to 1 (pure noise)."""
         raise NotImplementedError

@@ -49,6 +49,21 @@ class Spectrum(nn.Module):
     def calibrate(self, centred: Tensor) -> None:
         self.variance.copy_(self._analyse(centred).double().square().mean(0) + SMALLEST_VARIANCE)
 
+    def _deviations(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each coefficient: in the noisy image, and in the linear estimate's error."""
+        noisy = ((1 - time).square() * self.variance + time.square()).sqrt()
+        return noisy, time * self.variance.sqrt() / noisy
+
+    def balance(self, errors: Tensor, time: Tensor, power: float) -> Tensor:
+        """The errors' coefficients, with the faint frequencies raised towards the strong ones.
+
+        At a `power` of 1, the linear estimate's errors would be alike in all. Their total stays.
+        """
+        _, missed = self._deviations(time.view(-1, 1, 1))
+        weights = missed**-power
+        before, after = (x.square().mean((1, 2), True) for x in (missed, missed * weights))
+        return (self._analyse(errors) * weights * (before / after).sqrt())[:, None]
+
     def forward(self, centred: Tensor, time: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
         """The clean image, from a noisy one. Neither holds the data's mean.
 
@@ -56,10 +71,8 @@ class Spectrum(nn.Module):
         estimate misses, at unit variance in each frequency.
         """
         time = time.view(-1, 1, 1)
-        scale = ((1 - time).square() * self.variance + time.square()).rsqrt()
-        white = self._analyse(centred) * scale
-        estimate = self._compose(white * ((1 - time) * self.variance * scale))
-        missed = network(torch.cat([self._compose(white), ESTIMATE_GAIN * estimate], 1))
-        return estimate + self._compose(
-            self._analyse(missed) * (time * self.variance.sqrt() * scale)
-        )
+        noisy, missed = self._deviations(time)
+        white = self._analyse(centred) / noisy
+        estimate = self._compose(white * ((1 - time) * self.variance / noisy))
+        correction = network(torch.cat([self._compose(white), ESTIMATE_GAIN * estimate], 1))
+        return estimate + self._compose(self._analyse(correction) * missed)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from t2i_dist.config import Depth, Width
+from t2i_dist.config import Depth, Share, Width
 from t2i_dist.data.shape import Shape
 from t2i_dist.models.backbone import Backbone, BackboneSettings
 from t2i_dist.models.layers import (
@@ -51,6 +51,7 @@ class UNetSettings(BackboneSettings):
     self_attention: Depth = 0  # layers of it in the lowest level
     norm: bool = False  # each pixel's channels are normalised, in every block and at the head
     spectral: bool = False  # it corrects a linear denoiser, which suits photographs
+    balance: Share = 0.5  # how far the loss of a `spectral` one evens out the frequencies
 
 
 def _normalised(x: Tensor) -> Tensor:
@@ -208,6 +209,7 @@ class UNet(Backbone):
             nn.SiLU(),
         )
         self.norm, self.spectrum = settings.norm, Spectrum(shape) if settings.spectral else None
+        self.balance = settings.balance
         self.stem = Conv(channels * (1 + settings.spectral), width, patch + 2, patch, 1)
         self.position = nn.Parameter(torch.zeros(*sides, width))
         self.levels = Level(sides, width, settings)
@@ -218,6 +220,9 @@ class UNet(Backbone):
         super().calibrate(images)
         if self.spectrum:
             self.spectrum.calibrate(images - self.mean)
+
+    def weigh(self, errors: Tensor, time: Tensor) -> Tensor:
+        return self.spectrum.balance(errors, time, self.balance) if self.spectrum else errors
 
     def forward(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         embedding = self.embed(torch.cat([self.time(time), conditioning.summary], 1))
