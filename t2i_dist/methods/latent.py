@@ -41,6 +41,13 @@ class Latent(Flow):
     def codec(self) -> Codec:
         return self.teacher.codec
 
+    def require_encoder(self) -> None:
+        if not self.has_encoder:
+            raise UserError(
+                "The latent model is of an earlier release, and lacks its autoencoder's encoder.\n"
+                "Move its model file away, and repeat its train command to write that anew."
+            )
+
     @property
     def statistics(self) -> tuple[Tensor, Tensor]:
         return self.denoiser.get_buffer("latent_mean"), self.denoiser.get_buffer("latent_scale")
@@ -83,10 +90,6 @@ class Latent(Flow):
     def vary(
         self, text: Text, negative: Text, noise: Noise, sampling: Sampling, source: Source
     ) -> Tensor:
-        if not self.has_encoder:
-            raise UserError(
-                "This model file is from an earlier release, and lacks its autoencoder's encoder.\n"
-                "Move the file away, and repeat its run's train command to write it anew."
-            )
+        self.require_encoder()
         encoded = source._replace(image=self._normalise(self.codec.encode(source.image)))
         return self.decoded(super().vary(text, negative, noise, sampling, encoded), sampling)

@@ -56,6 +56,8 @@ class ModelSpec(Section):
         teacher = self.teacher and self.teacher.build()
         with seeds.seeded("weights", seed):
             method = kind(kind.parse_settings(self.model), self.shape, teacher)
+        if self.sample.size and "size" not in method.sampler_options:
+            raise UserError("These networks draw one fixed shape. Leave sample.size out.")
         return method.requires_grad_(False).eval()
 
 

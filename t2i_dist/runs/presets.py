@@ -113,6 +113,32 @@ def _transformer(config: Config, data: Prepared) -> Settings:
     return {"model.patch": 2 ** min(5, max(0, round(math.log2(patch))))}
 
 
+def for_student(config: Config, given: Collection[str]) -> Settings:
+    """`distill` follows its teacher, as its set may not be known yet. The recipe suits digits."""
+    if config.origin != "distill" or not config.teacher or config.preset == "digits":
+        return {}
+    try:
+        teacher = model_file.read(Path(config.teacher)).metadata.spec
+    except UserError:  # the preflight reports it
+        return {}
+    is_transformer = teacher.model.get("backbone") == "transformer"
+    is_colour = teacher.shape.channels > 1 or teacher.model.get("finishing_share")
+    if not (is_colour or is_transformer or teacher.teacher or config.preset == "pictures"):
+        return {}
+    found: Settings = {"model.squash": False, "model.first_time": 0.9, "train.batch_size": 32}
+    if is_transformer:
+        # It predicts the velocity, so one step leaves its input's noise in the image.
+        return found | {"model.student_steps": 4, "model.teacher_guidance": teacher.sample.guidance}
+    if teacher.teacher or config.start_from or any(f"model.{n}" in given for n in CONVOLUTIONAL):
+        return found
+    return found | {
+        "model.projected": True,
+        "model.discriminator_width": 32,
+        "model.discriminator_rate": 10.0,
+        "model.adversarial_weight": 0.25,
+    }
+
+
 def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
     """What takes the shipped recipe's place. The keys that the user has `given` still win."""
     if config.origin in TOKENS:

@@ -152,6 +152,7 @@ def resolve(name: str = DEFAULT, overrides: Sequence[str] = ()) -> Config:
     names = {"recipe": recipe, "origin": origin, "run.dir": f"runs/{recipe}"}
     config = validate(Config, _nest(names, shipped, given))
     latents = _latents(config, given)
+    shipped |= presets.for_student(config, given)
     if (stored := stored_config(Path(config.run.dir))) and _same_recipe(stored, config):
         has_sets_own = Path(str(stored.get("teacher"))).name == autoencoders.FILE  # which may move
         with suppress(UserError):  # then the plain settings' own fault, or change, is reported

@@ -14,6 +14,7 @@ from t2i_dist.data.shape import Shape
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
 from t2i_dist.methods.base import Method
+from t2i_dist.methods.latent import Latent
 from t2i_dist.runs import model_file, training_set
 from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.runtime import files
@@ -53,7 +54,8 @@ def read_teacher(config: Config) -> ModelFile:
             f"The teacher {run} is a run of {teacher.metadata.recipe} (method {kind}), "
             f"and {config.recipe} needs the method {wanted[0]}."
         )
-    teacher.method()  # its weights must fit its description
+    if isinstance(method := teacher.method(), Latent):  # its weights must fit its description
+        method.require_encoder()
     return teacher
 
 

@@ -108,6 +108,7 @@ def test_size_and_channels_come_from_the_data(recipe, height, width, channels):
         ("paper-diffusion", "model.condition=table"),
         ("distill", "model.student_steps=4"),
         ("distill", "model.adversarial_weight=0"),
+        ("distill", "model.squash=false"),
     ],
 )
 def test_variants_train_all_their_weights(recipe, change):
