@@ -66,7 +66,7 @@ def sampler_options(several: bool) -> Callable[[Callable[..., None]], Callable[.
     "--size", type=parse_sides, metavar="N|WxH", help="For a transformer.  [default: the set's]"
 )
 @click.option("--image", type=PATH, help="A picture to vary (img2img).")
-@click.option("--strength", type=float, help="0 keeps all of --image, 1 nothing.  [default: 0.7]")
+@click.option("--strength", type=float, help="0 keeps all of --image, 1 nothing.  [default: 0.6]")
 @click.option("--to-prompt", help="Interpolate to this prompt, as a strip.")
 @click.option("--to-seed", type=int, help="Interpolate to this seed, as a strip.")
 @click.option("--frames", type=int, help="Images in each strip.  [default: 9]")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any, cast
 
@@ -101,10 +102,13 @@ def write(model: ModelFile, out: Path, card: str) -> None:
     out = out.resolve()
     draft = files.draft_of(out)
     try:
-        _pipeline(model).save_pretrained(draft)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`LoraLoaderMixin` is deprecated")  # by its own use
+            _pipeline(model).save_pretrained(draft)
         _forget_paths(draft)
         files.write(draft / CARD, card.encode())
         for path in draft.glob("*/*"):
+            shutil.copymode(draft / CARD, path)  # safetensors makes its files private
             files.sync(path)
         if out.is_dir() and out.samefile("."):  # replacing it would strand the user's shell
             for path in list(draft.iterdir()):

@@ -14,7 +14,7 @@ from t2i_dist.data.images import Frame, conform
 from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Source
 
-STRENGTH = 0.7
+STRENGTH = 0.6
 
 
 def _as_file(image: Image.Image) -> bytes:
