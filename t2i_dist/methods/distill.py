@@ -61,7 +61,6 @@ class Distill(Method):
     Settings = DistillSettings
     teachers = ("flow", "latent")
     training_only = ("teacher.denoiser.network", "critic", "discriminator")
-    sampler_options = ()
 
     def __init__(self, settings: DistillSettings, shape: Shape, teacher: Flow) -> None:
         super().__init__()
