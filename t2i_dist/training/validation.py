@@ -115,7 +115,7 @@ class Validator:
         shown, samples = self.shown
         prompts = self.trainer.inputs.prompts if own else data.strings(shown)
         features = own or data.features(shown)
-        each = np.repeat(np.arange(len(prompts)), samples.shape[1])
+        each = [number for number in range(len(prompts)) for _ in samples[0]]
         batch = Batch(
             to_signed(hardware.upload(data.train.images(np.resize(samples, len(each))), device)),
             Text.pad([features[n] for n in each]).to(device),
