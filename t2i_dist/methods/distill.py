@@ -35,12 +35,12 @@ SOFTEST, SHARPEST = 1.2, 2.8  # for a set with no pixel at either end of the ran
 
 
 class DistillSettings(DiscriminatorSettings):
-    student_steps: Annotated[int, Field(ge=1, le=4)] = 1
+    student_steps: Annotated[int, Field(ge=1, le=4)] = 1  # the student's sampling steps
     # Pure noise is passed off as this time. At 1, the teacher would ignore it and draw the mean.
     first_time: Annotated[float, Field(gt=0, le=1)] = 0.75
-    teacher_guidance: Weight = 1.9
-    adversarial_weight: Weight = 0.06
-    critic_rate: Annotated[float, Field(gt=0)] = 5.0
+    teacher_guidance: Weight = 1.9  # the classifier-free guidance that is distilled
+    adversarial_weight: Weight = 0.06  # of the discriminator's loss; 0 for no discriminator
+    critic_rate: Annotated[float, Field(gt=0)] = 5.0  # times the optimizer's rates
     squash: bool = True  # end in a tanh; never on latents, which have no bounds
     projected: bool = False  # the discriminator on a frozen ResNet, in place of the DCGAN's
 

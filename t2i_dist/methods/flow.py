@@ -34,16 +34,16 @@ SMALLEST_DIVISOR = 0.05  # bounds the weight of nearly clean images in the loss
 class FlowSettings(BackboneSettings):
     """The chosen backbone adds its own settings to these."""
 
-    backbone: str = "unet"
+    backbone: str = "unet"  # unet or transformer
     # Training times are sigmoid(time_mean + time_std · normal); a higher mean is more noise.
     time_mean: float = 0.6
-    time_std: Annotated[float, Field(gt=0)] = 0.9
+    time_std: Annotated[float, Field(gt=0)] = 0.9  # see time_mean
     # Neighbouring values average noise away. So unless this is 0, the noise in training and
     # sampling is scaled by the side of the backbone's input over this one (Esser et al., 2024).
     unshifted_side: Whole = 0
     # The share of the run, at its end, that also trains the last sampling step: see finishing.py.
     finishing_share: Share = 0.0
-    finishing_weight: Weight = 0.25
+    finishing_weight: Weight = 0.25  # of the discriminator's terms in that last step's loss
 
 
 @cache

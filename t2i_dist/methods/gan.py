@@ -24,9 +24,10 @@ from t2i_dist.text.features import Text
 
 class DiscriminatorSettings(AdversarySettings):
     discriminator_hidden: Annotated[int, Field(ge=0, le=8192)] = 192  # a dense layer; 0 for none
-    discriminator_norm: bool = False
+    discriminator_norm: bool = False  # BatchNorm in the discriminator
     discriminator_rate: Annotated[float, Field(gt=0)] = 0.35  # times the optimizer's rates
-    lean: bool = True
+    lean: bool = True  # do no convolution at full resolution
+    # join the text to the last features, or project onto it
     head: Literal["join", "project"] = "project"
     group: Annotated[int, Field(ge=1, le=64)] = 5  # images whose variety is judged together
     instance_noise: Weight = 0.45  # the deviation of noise on all that the discriminator sees
@@ -35,10 +36,10 @@ class DiscriminatorSettings(AdversarySettings):
 
 class GanSettings(DiscriminatorSettings, ProjectedSettings):
     projected: bool = False  # the discriminator of projected.py, and the generator that suits it
-    width: Width = 24
-    noise_width: Width = 48
-    text: Literal["tokens", "pooled"] = "tokens"
-    text_width: Width = 64
+    width: Width = 24  # channels of the generator's last layer
+    noise_width: Width = 48  # numbers of noise that the generator is given
+    text: Literal["tokens", "pooled"] = "tokens"  # read each token, or only the pooled vector
+    text_width: Width = 64  # of the caption's summary
     text_scale: Weight = 0.15  # in the generator, where text that drowns the noise collapses modes
     pixel_weight: Weight = 0.0  # L1 between a fake and a real image of its caption
     # For this share of the steps, the generator learns from `pixel_weight` alone. Such steps are

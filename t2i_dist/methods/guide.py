@@ -23,8 +23,8 @@ UNGUIDED = Sampling(steps=16)
 
 
 class GuideSettings(Section):
-    width: Width = 32
-    hidden_width: Width = 128
+    width: Width = 32  # channels of the discriminator's first layer
+    hidden_width: Width = 128  # of the discriminator's dense layer
     pool: Count = 8192  # samples of the teacher, made once
 
 

@@ -27,7 +27,7 @@ CALIBRATION_IMAGES = 128
 class AdversarySettings(Section):
     """What both kinds of discriminator take."""
 
-    discriminator_width: Width = 16
+    discriminator_width: Width = 16  # channels of the discriminator's first layer
     # Cross-entropy for finding a real image's own caption among the batch's, by the projection.
     matching_weight: Weight = 0.1
 

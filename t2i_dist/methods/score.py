@@ -26,10 +26,11 @@ FIRST_TRAINED, LAST_SAMPLED = 1e-5, 1e-3
 
 
 class ScoreSettings(Section):
+    # channels at each level
     widths: Annotated[tuple[Width, ...], Listed, Field(min_length=2)] = (32, 64, 128, 256)
-    skip: Skip = "add"
-    condition: Literal["clip", "table"] = "clip"
-    sigma: Annotated[float, Field(gt=1)] = 25.0
+    skip: Skip = "add"  # skip connections: add or concat
+    condition: Literal["clip", "table"] = "clip"  # text tokens, or a vector for each class
+    sigma: Annotated[float, Field(gt=1)] = 25.0  # of the variance-exploding SDE
 
 
 class TextTokens(nn.Module):

@@ -16,9 +16,9 @@ from t2i_dist.models.layers import Conv, crop, halvings, pad_to_multiple, shrunk
 
 class AutoencoderSettings(Section):
     width: Width = 16  # at half resolution; it doubles at each lower one
-    widest: Width = 128
+    widest: Width = 128  # the most channels that a level has
     latent_side: Annotated[int, Field(ge=2, le=128)] = 8  # at most
-    latent_channels: Annotated[int, Field(ge=1, le=64)] = 4
+    latent_channels: Annotated[int, Field(ge=1, le=64)] = 4  # channels of the latents
     kl_weight: Weight = 1e-3  # both terms are summed over their elements
 
 

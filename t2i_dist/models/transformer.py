@@ -25,9 +25,9 @@ EPSILON = 1e-6
 
 class TransformerSettings(BackboneSettings):
     patch: Annotated[int, Field(ge=1, le=32)] = 2  # a token's side, in pixels or latents
-    width: Width = 192
-    depth: Annotated[int, Field(ge=1, le=128)] = 4
-    head_width: Width = 64
+    width: Width = 192  # channels of a token
+    depth: Annotated[int, Field(ge=1, le=128)] = 4  # the number of blocks
+    head_width: Width = 64  # channels of an attention head
     hidden_ratio: Annotated[float, Field(ge=0.25, le=16)] = 2.0  # of the feed-forward layers
 
     @model_validator(mode="after")

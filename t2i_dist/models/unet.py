@@ -41,13 +41,13 @@ HEAD_WIDTH = 64
 class UNetSettings(BackboneSettings):
     patch: Annotated[int, Field(ge=1, le=8)] = 2  # the stem's stride
     width: Width = 16  # of the first level; it doubles at each next one
-    widest: Width = 128
+    widest: Width = 128  # the most channels that a level has
     blocks: Annotated[int, Field(ge=1, le=16)] = 1  # a level, going up; one fewer going down
     attention: Annotated[int, Field(ge=1, le=8)] = 1  # how many of the lowest levels read the text
-    skip: Skip = "add"
+    skip: Skip = "add"  # skip connections: add or concat
     core_width: Annotated[int, Field(ge=0, le=8192, multiple_of=4)] = 256  # 0 for no dense core
-    core_blocks: Depth = 1
-    embedding_width: Width = 96
+    core_blocks: Depth = 1  # residual blocks in the dense core
+    embedding_width: Width = 96  # of the time and text embedding
     self_attention: Depth = 0  # layers of it in the lowest level
     norm: bool = False  # each pixel's channels are normalised, in every block and at the head
     spectral: bool = False  # it corrects a linear denoiser, which suits photographs
