@@ -13,7 +13,7 @@ from t2i_dist.runs.model_file import Metadata
 SEED = "run.seed"
 # These change how a run is named, carried out or watched, and not its model.
 INCIDENTAL = (
-    *("run.dir", "origin", "preset", "checkpoint.", "log.", "evaluate."),
+    *("run.dir", "data.dir", "origin", "preset", "checkpoint.", "log.", "evaluate."),
     *("data.stream", "data.workers", "train.micro_batch", "engine.zero_stage", "engine.compile"),
     *("engine.graph", "engine.recompute", "engine.timeout"),
 )
@@ -36,14 +36,15 @@ def _config(run: Path, step: int) -> dict[str, Any]:
 def settings_of(run: Path, metadata: Metadata) -> Settings:
     config = _config(run, metadata.step)
     own = metadata.spec.model_dump(mode="json", include={"method", "model", "sample"})
-    every = flatten({"recipe": metadata.recipe, "step": metadata.step} | own | config)
+    known = {"recipe": metadata.recipe, "step": metadata.step, "set_hash": metadata.data[:12]}
+    every = flatten(known | own | config)
     every |= flatten(own)  # the model file has the sampler's latest defaults
     values = {key: value for key, value in every.items() if not key.startswith(INCIDENTAL)}
-    free = {SEED, "recipe", "data.dir"}
+    free = {SEED, "recipe"}
     if values.get("train.minutes") and metadata.finished:  # each seed then has its own length
         free |= {"step", "train.steps"}
     experiment = {key: value for key, value in values.items() if key not in free}
-    return Settings(values, experiment | {"data": metadata.data} if config else None)
+    return Settings(values, experiment if config else None)
 
 
 def differences(settings: Sequence[Settings]) -> list[str]:
