@@ -26,10 +26,10 @@ class Design(NamedTuple):
     layers: tuple[tuple[int, int, int], ...]  # each convolution's width, kernel and stride
     pooled_side: int
     epochs: int
-    muon_lr: float  # for all convolutions but the first; 0 leaves them to AdamW, in fp32
+    muon_lr: float  # for all convolutions but the first
 
 
-GREY = Design("cnn4-v1", ((24, 5, 2), (32, 3, 1), (64, 3, 2), (64, 3, 2)), 4, 4, 0.0)
+GREY = Design("cnn4-v2", ((24, 5, 2), (32, 3, 1), (64, 3, 2), (64, 3, 2)), 4, 2, 0.02)
 COLOUR = Design(
     "cnn6-v1",
     ((48, 3, 2), (48, 3, 1), (96, 3, 2), (96, 3, 1), (160, 3, 2), (160, 3, 1)),
@@ -40,7 +40,7 @@ COLOUR = Design(
 
 
 def design(channels: int) -> Design:
-    """Photographs need five times the arithmetic that digits do."""
+    """Photographs need far more arithmetic than digits do."""
     return GREY if channels == 1 else COLOUR
 
 
@@ -109,11 +109,11 @@ def fit(images: Tensor, labels: Tensor, classes: int, device: torch.device) -> C
         model = Classifier(images.shape[-1], classes).to(device)
     plan, batches = model.design, math.ceil(len(images) / BATCH)
     epochs = max(plan.epochs, math.ceil(FEWEST_STEPS / batches))
-    hidden = [p for p in model.parameters() if p.dim() == 4][1:] if plan.muon_lr else []
+    hidden = [p for p in model.parameters() if p.dim() == 4][1:]
     others = [p for p in model.parameters() if all(p is not weight for weight in hidden)]
     optimizer = torch.optim.AdamW(others, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=epochs * batches)
-    bf16 = bool(hidden) and hardware.uses_bf16("auto", device)
+    bf16 = hardware.uses_bf16("auto", device)
     muon, left = _Muon(hidden, torch.bfloat16 if bf16 else torch.float32), epochs * batches
     for _ in range(epochs):
         for rows in torch.randperm(len(images), generator=generator).tensor_split(batches):
