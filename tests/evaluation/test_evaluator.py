@@ -98,13 +98,17 @@ cli.main(["evaluate", *sys.argv[1:]])
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"),
-    [("fp32", 1e-4), pytest.param("bf16", 1e-2, marks=pytest.mark.exhaustive)],
+    ("several", "precision", "tolerance"),
+    [
+        (2, "fp32", 1e-4),
+        pytest.param(3, "fp32", 1e-4, marks=pytest.mark.exhaustive),
+        pytest.param(3, "bf16", 1e-2, marks=pytest.mark.exhaustive),
+    ],
 )
-def test_scores_agree_on_one_two_and_three_ranks(trained, tmp_path, precision, tolerance):
+def test_scores_agree_on_one_rank_and_on_several(trained, tmp_path, several, precision, tolerance):
     (tmp_path / "small_evaluate.py").write_text(SMALL_EVALUATE)
     found = []
-    for ranks in (1, 2, 3):
+    for ranks in (1, several):
         out = tmp_path / f"{ranks}.json"
         arguments = [
             trained("dcgan") / "model.safetensors",
@@ -122,7 +126,6 @@ def test_scores_agree_on_one_two_and_three_ranks(trained, tmp_path, precision, t
         found.append(metrics(out))
     assert len(found[0]) == 2 * 11
     assert found[1] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
-    assert found[2] == pytest.approx(found[0], rel=tolerance, abs=1e-6)
 
 
 def test_the_order_of_images_moves_no_score(

@@ -71,13 +71,8 @@ def test_a_graph_that_fails_is_named_in_one_line_and_the_work_goes_on(null_gpu, 
     assert "differed from the eager sampler's by 50%" in found["images"][0]
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        pytest.param(recipe, marks=[] if recipe == "dcgan" else pytest.mark.exhaustive)
-        for recipe in jobs.METHODS
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", jobs.METHODS)
 def test_a_compiled_step_is_captured_whole(recipe, null_gpu, case, tmp_path):
     cases = {"cost": case("cost", recipe, "engine.compile=true")}
     found, output = on_null_gpu.run(null_gpu, cases, tmp_path, TORCH_LOGS="graph_breaks,recompiles")

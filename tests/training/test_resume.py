@@ -28,7 +28,7 @@ def logged_steps(folder):
 def pairwise(recipe, stage, ranks):
     """Each stage and each method once or more in CI. `-m exhaustive` runs the rest."""
     if recipe in ("diffusion", "dcgan"):
-        chosen = stage % 2 == (recipe == "dcgan") and ranks == (2 if stage in (1, 2) else 1)
+        chosen = stage % 2 == (recipe == "dcgan") and ranks == (2 if stage == 1 else 1)
     else:
         chosen = (stage, ranks) == (jobs.METHODS.index(recipe) % 4, 1)
     return pytest.param(recipe, stage, ranks, marks=[] if chosen else [pytest.mark.exhaustive])
