@@ -37,7 +37,7 @@ def peer_loss(ours: Flow, network: nn.Module, batch: Batch) -> Tensor:
 def race(options: argparse.Namespace, ranks: world.World) -> None:
     shutil.rmtree(RUN, ignore_errors=True)
     settings = [f"data.dir={options.set}", f"run.dir={RUN}", f"train.steps={options.steps}"]
-    seconds = command("train", "--config", "transformer", *settings).training_seconds
+    seconds = command("train", "--config", "transformer", *settings, *options.ours).training_seconds
     ours = model_file.read(RUN).method().to(ranks.device)
     config = recipes.resolve("transformer", settings)
     inputs = preflight.check(config, 1)
@@ -69,9 +69,10 @@ def race(options: argparse.Namespace, ranks: world.World) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("set", type=Path, help="a prepared set")
-    parser.add_argument("--steps", type=int, default=600, help="ours")
+    parser.add_argument("--steps", type=int, default=800, help="ours")
+    parser.add_argument("--ours", nargs="*", default=["train.batch_size=16"], metavar="KEY=VALUE")
     parser.add_argument("--multiples", nargs="+", type=float, default=[2])
-    parser.add_argument("--batches", nargs="+", type=int, default=[16, 32])
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3])
+    parser.add_argument("--batches", nargs="+", type=int, default=[16])
+    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 6e-3])
     with world.join() as joined:
         race(parser.parse_args(), joined)

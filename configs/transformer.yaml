@@ -14,8 +14,8 @@ train:
   steps: 4000
   batch_size: 32
 optim:
-  lr: 2.0e-3
-  muon_lr: 0.02
+  lr: 4.0e-3
+  muon_lr: 0.03
   weight_decay: 0.05
   clip: 1.0
   warmup: 50
