@@ -17,10 +17,12 @@ from t2i_dist.training import loop, preflight, setup, trainer
 
 
 def is_hidden(name, weight):
-    """A convolution that does not touch the image, or a matrix within a transformer's block."""
+    """A convolution that does not touch the image, or a matrix of a layer of self-attention."""
     if weight.dim() == 4:
         return min(weight.shape[0], weight.shape[3]) >= 8
-    return bool(re.search(r"blocks\.\d+\.(query|key|value|out|gate|up|down)\.weight", name))
+    return bool(
+        re.search(r"(blocks|mix)\.\d+\.(project|query|key|value|out|gate|up|down)\.weight", name)
+    )
 
 
 def muon_step(weight, kept, settings, rate, beta):

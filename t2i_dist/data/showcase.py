@@ -13,6 +13,7 @@ LOOKED_AT = 2000
 MEASURED_IMAGES = 256
 COMPARED_IMAGES, COMPARED_SIDE = 1024, 16
 TELLING = 0.75  # squared distance to the image of the nearest caption, over that to any
+FLAT_IN_PHOTOGRAPHS = 0.2  # CIFAR-10 has 3% such pixels, and the emoji and Fashion-MNIST over 35%
 LARGEST_DIGIT = 32  # pixels a side
 MID_TONES = 32, 223
 DIGIT_MID_TONES = 0.2  # the share of pixels that MNIST stays under, and Fashion-MNIST is far over
@@ -64,12 +65,22 @@ def nearest_samples(
     return rows[best], captions.ravel()[closeness.argmax(1)]
 
 
+def _measured(data: Prepared) -> np.ndarray:
+    count = len(data.train)
+    return data.train.images(order.samples_at(np.arange(min(count, MEASURED_IMAGES)), count, 0))
+
+
+def looks_like_photographs(data: Prepared) -> bool:
+    """Few pixels equal their neighbour. Drawings and cut-outs have wide flat areas."""
+    pixels = _measured(data)
+    return bool((pixels[:, :, 1:] == pixels[:, :, :-1]).all(-1).mean() < FLAT_IN_PHOTOGRAPHS)
+
+
 def looks_like_digits(data: Prepared) -> bool:
     """Small, grey, and nearly all black or white."""
     if data.shape.channels > 1 or max(data.shape.sides) > LARGEST_DIGIT:
         return False
-    count = len(data.train)
-    pixels = data.train.images(order.samples_at(np.arange(min(count, MEASURED_IMAGES)), count, 0))
+    pixels = _measured(data)
     return bool(np.mean(pixels == pixels.clip(*MID_TONES)) < DIGIT_MID_TONES)
 
 

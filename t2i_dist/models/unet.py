@@ -43,7 +43,7 @@ class UNetSettings(BackboneSettings):
     width: Width = 16  # of the first level; it doubles at each next one
     widest: Width = 128  # the most channels that a level has
     blocks: Annotated[int, Field(ge=1, le=16)] = 1  # a level, going up; one fewer going down
-    attention: Annotated[int, Field(ge=1, le=8)] = 1  # how many of the lowest levels read the text
+    attention: Annotated[int, Field(ge=0, le=8)] = 1  # how many of the lowest levels read the text
     skip: Skip = "add"  # skip connections: add or concat
     core_width: Annotated[int, Field(ge=0, le=8192, multiple_of=4)] = 256  # 0 for no dense core
     core_blocks: Depth = 1  # residual blocks in the dense core

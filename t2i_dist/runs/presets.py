@@ -11,7 +11,7 @@ import torch
 from t2i_dist.config import Config
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
-from t2i_dist.data.showcase import captions_fix_images, looks_like_digits
+from t2i_dist.data.showcase import captions_fix_images, looks_like_digits, looks_like_photographs
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.methods.projected import cheap_side
@@ -22,6 +22,7 @@ type Settings = dict[str, Any]  # by dotted key
 # Memorising starts after a number of steps that grows in proportion to the set's size.
 MOST_EPOCHS = 80
 FEWEST_STEPS = 50
+BRIEF_MINUTES = 5  # on a CPU, a shorter run does better with a smaller network
 TOKENS = {"transformer": 64, "transformer-256": 256}
 # Settings of the convolutional discriminator alone. Giving one asks for that discriminator.
 CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "group"}
@@ -56,6 +57,30 @@ def _diffusion(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "sample.guidance": 2.0 if fixed else 6.0,
         "sample.guided_times": [0.4, 1.0 if fixed else 0.75],
         "sample.temperature": 1.0 if fixed else 1.05,
+    }
+
+
+def _photographs(shape: Shape, on_gpu: bool, minutes: float | None) -> Settings:
+    """What changes in `_diffusion`: the U-Net corrects a linear denoiser, with no discriminator."""
+    brief = not on_gpu and (minutes or math.inf) < BRIEF_MINUTES
+    usual = _diffusion(shape, False, on_gpu)
+    width = 128 if on_gpu else 48 if brief and usual["model.patch"] == 2 else 64
+    return usual | {
+        "model.spectral": True,
+        "model.width": width,
+        "model.widest": 2 * width,
+        "model.core_width": 0,  # it learns layouts by heart, and here only unsettles training
+        "model.attention": int(shape.captioned),
+        "model.self_attention": 2 if on_gpu else int(not brief),
+        "model.norm": on_gpu,
+        "model.time_mean": round(usual["model.time_mean"] - 0.5, 2),
+        "model.finishing_share": 0.0,
+        "train.steps": 40_000 if on_gpu else 7000,
+        "train.batch_size": 128 if on_gpu else 24 if brief else 32,
+        "optim.decay": 0.6,
+        "sample.guidance": 3.0 if on_gpu else 5.0,
+        "sample.guided_times": [0.3, 0.8],
+        "sample.temperature": 1.0 if on_gpu else 1.04,
     }
 
 
@@ -153,8 +178,10 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         preset = "digits" if own or looks_like_digits(data) else "pictures"
     found = {}
     if preset == "pictures":
-        measured = data.shape, captions_fix_images(data), torch.cuda.is_available()
-        found = FOR_PICTURES[config.origin](*measured)
+        fixed, on_gpu = captions_fix_images(data), torch.cuda.is_available()
+        found = FOR_PICTURES[config.origin](data.shape, fixed, on_gpu)
+        if config.origin == "diffusion" and not fixed and looks_like_photographs(data):
+            found = _photographs(data.shape, on_gpu, config.train.minutes)
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)

@@ -103,6 +103,7 @@ def test_size_and_channels_come_from_the_data(recipe, height, width, channels):
     ("recipe", "change"),
     [
         ("diffusion", "model.skip=concat"),
+        ("diffusion", "model.spectral=true"),
         ("diffusion", "model.attention=2"),
         ("paper-diffusion", "model.skip=concat"),
         ("paper-diffusion", "model.condition=table"),

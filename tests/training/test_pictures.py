@@ -12,15 +12,19 @@ import jobs
 import on_null_gpu
 import plain
 import t2i_dist
-from t2i_dist import UserError
+from t2i_dist import UserError, api
 from t2i_dist.models import perception
 from t2i_dist.runs import model_file, presets, recipes
 from t2i_dist.runtime import world
 from t2i_dist.training import preflight
 from t2i_dist.training.trainer import Trainer
 
+PHOTOGRAPHS = [
+    *("model.spectral=true", "model.core_width=0", "model.attention=0"),
+    *("model.self_attention=1", "model.norm=true"),
+]
 LATE = {
-    "diffusion": ["model.finishing_share=0.5", "model.blocks=1"],
+    "diffusion": ["model.finishing_share=0.5", "model.blocks=1", *PHOTOGRAPHS],
     "dcgan": [
         *("model.regression_share=0.4", "model.pixel_weight=1", "model.perceptual_weight=1"),
         *("model.perceived_side=32", "optim.muon_lr=0.01"),
@@ -59,6 +63,19 @@ def test_the_preset_follows_the_pictures_and_the_users_settings_win(tiny_data, c
     assert not resolve("dcgan", cards, "model.instance_noise=0.1").model["projected"]
     assert resolve("diffusion", cards, "preset=digits").model == digits.model
     assert resolve("paper-dcgan", cards).model == resolve("paper-dcgan", tiny_data).model
+
+
+def test_photographs_get_the_linear_denoiser_and_drawings_do_not(cards, tmp_path):
+    grain = np.random.default_rng(0).integers(0, 256, (40, 16, 16, 3), np.uint8)
+    grainy = api.prepare(((image, "grain") for image in grain), tmp_path / "set")
+
+    def model(data, *extra):
+        return recipes.resolve("diffusion", [f"data.dir={data}", "run.dir=nowhere", *extra]).model
+
+    usual, brief = model(grainy.folder), model(grainy.folder, "train.minutes=1")
+    assert usual["spectral"] and brief["spectral"] and not model(cards)["spectral"]
+    assert not usual["finishing_share"]
+    assert brief["width"] < usual["width"]
 
 
 @pytest.mark.parametrize("telling", [True, False])

@@ -62,6 +62,14 @@ def test_twice_the_size_in_colour_denoises_an_enlarged_picture_alike(recipe, car
     torch.testing.assert_close(new.denoiser(enlarged(noisy), time, new.condition(TEXT)), expected)
 
 
+def test_a_spectral_unet_keeps_its_weights_at_another_size_but_not_its_spectrum(carry):
+    own = "model.spectral=true", "model.core_width=0"
+    larger = spec_of("diffusion", replace(GREY, height=32, width=32), *own, "model.patch=4")
+    old, new, said = carry(stored(spec_of("diffusion", GREY, *own)), larger)
+    assert "100.0%" in said and new.backbone.spectrum.variance.shape == (32, 32)
+    torch.testing.assert_close(*(each.backbone.stem.weight.sum((1, 2)) for each in (old, new)))
+
+
 def test_classes_follow_their_names(carry):
     other = spec_of("diffusion", replace(GREY, classes=("dog", "fox", "cat")))
     old, new, said = carry(stored(spec_of("diffusion", GREY)), other)
