@@ -30,9 +30,11 @@ SAMPLING_STEPS = 16
 
 
 class Tuning(NamedTuple):
-    width: int = 32
+    """The defaults did best in ten minutes of one core on CIFAR-10."""
+
+    width: int = 16
     batch: int = 16
-    lr: float = 2e-3
+    lr: float = 3e-3
 
 
 def _unet(shape: Shape, width: int) -> nn.Module:

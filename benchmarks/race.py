@@ -68,7 +68,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--tunings", nargs="+", type=parse_tuning, default=[Tuning()], metavar="WIDTH,BATCH,RATE"
     )
-    parser.add_argument("--guidance", nargs="+", type=float, default=[2, 4])
+    parser.add_argument("--guidance", nargs="+", type=float, default=[2, 3.5])
     parser.add_argument("--count", type=int, default=1000)
     hardware.tune()
     race(parser.parse_args(), World(hardware.default_device()))

@@ -24,7 +24,7 @@ RECIPES = {
 
 if __name__ == "__main__":
     hardware.tune()
-    peer = Peer(Prepared(prepared_mnist()), Tuning(width=16))
+    peer = Peer(Prepared(prepared_mnist()), Tuning())
     rows = np.arange(peer.batch_size)
     rivals = {"diffusers": lambda: len(peer.sample(rows, 2).cpu())}
     for recipe, extra in RECIPES.items():

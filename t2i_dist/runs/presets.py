@@ -75,7 +75,7 @@ def _photographs(shape: Shape, on_gpu: bool, minutes: float | None) -> Settings:
         "model.norm": on_gpu,
         "model.time_mean": round(usual["model.time_mean"] - 0.5, 2),
         "model.finishing_share": 0.0,
-        "train.steps": 40_000 if on_gpu else 7000,
+        "train.steps": 40_000 if on_gpu else 9500,
         "train.batch_size": 128 if on_gpu else 24 if brief else 32,
         "optim.decay": 0.6,
         "sample.guidance": 3.0 if on_gpu else 5.0,
