@@ -1,6 +1,8 @@
 """CUDA graphs: a function's kernels are recorded once, and then replayed by a single launch."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +14,18 @@ from torch import Tensor
 def stream(device: torch.device) -> torch.cuda.Stream:
     """Graphs cannot be captured on the default stream, so their work runs on this one."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Collecting an earlier trainer's or graph's remains makes CUDA calls that spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graph[T]:
@@ -32,6 +46,7 @@ class Graph[T]:
         self.graph = torch.cuda.CUDAGraph()
         # A failed capture does not put the stream back. NCCL's thread polls events meanwhile.
         with (
+            _uncollected(),
             torch.cuda.stream(stream(device)),
             torch.cuda.graph(self.graph, pool, stream(device), "thread_local"),
         ):
