@@ -27,7 +27,7 @@ def alone(*lines):
 def test_every_kind_of_stall_is_reported_with_its_stack():
     stalls = [
         ["time.sleep(999)"],
-        ["os.kill(os.getpid(), signal.SIGSTOP)"],
+        ["os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(999)"],  # it is woken to report
         ["ctypes.PyDLL(None).sleep(999)"],  # which keeps the interpreter's lock
         ["os.kill(os.getpid(), signal.SIGTERM)", "time.sleep(999)"],
         [
