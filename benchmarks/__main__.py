@@ -9,7 +9,7 @@ from pathlib import Path
 NAMES = (
     *("quality", "sampling", "training", "ranks", "commands", "text", "loading"),
     *("scoring", "wide", "steps", "memory", "saving", "growth", "kills", "launches", "compiling"),
-    *("tars", "transformer", "index", "one_of_many"),
+    *("tars", "transformer", "index", "one_of_many", "releases"),
 )
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 from t2i_dist.data import merging, prepared, sharding
 from t2i_dist.data.phrasings import phrasings
 from t2i_dist.data.readers import Source
-from t2i_dist.runtime import filling
+from t2i_dist.runtime import filling, hardware
 from t2i_dist.runtime.world import World
 from t2i_dist.text.base import TextEncoder
 
@@ -124,13 +124,15 @@ def write_features(folder: Path, encoder: TextEncoder, world: World) -> None:
         features: int(index["row"][-1] + index["rows"][-1]) * row_bytes,
         checksums: len(index) * prepared.CHECKSUM.itemsize,
     }
+    bf16 = encoder.bears_bf16 and hardware.uses_bf16("auto", encoder.device)
 
     def encode(number: int) -> filling.Group:
         start, stop = groups[number]
         group = index[start:stop]
         texts = prepared.read_spans(folder / prepared.STRINGS, group["byte"], group["bytes"])
         tokens = [encoder.tokenize(text.decode())[0] for text in texts]
-        records = [rows.tobytes() for rows in encoder.features(tokens)]
+        with hardware.autocast(encoder.device, bf16):
+            records = [rows.tobytes() for rows in encoder.features(tokens)]
         sums = np.array(
             list(map(prepared.checksum, records, range(start, stop))), prepared.CHECKSUM
         )

@@ -11,9 +11,11 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from t2i_dist.data import prepared
 from t2i_dist.data.decoding import BadImage
-from t2i_dist.data.images import Frame, conform, encode_png
+from t2i_dist.data.images import MOST_UNCOMPRESSED, Frame, conform, encode_png
 from t2i_dist.data.readers import Record, Source
 from t2i_dist.runtime import files, hardware, progress
 from t2i_dist.runtime.chunks import ahead
@@ -79,7 +81,12 @@ def conformed(
     def work(task: list[Record]) -> list[Item]:
         return [_item(record, frame, in_place) for record in task]
 
-    return chain.from_iterable(ahead(work, _tasks(records), cores))
+    tasks = _tasks(records)
+    first = next(tasks)
+    tasks = chain([first], tasks)
+    if all(isinstance(r.image, np.ndarray) and r.image.size <= MOST_UNCOMPRESSED for r in first):
+        return chain.from_iterable(map(work, tasks))  # threads would only fight over the GIL
+    return chain.from_iterable(ahead(work, tasks, cores))
 
 
 def share_out(source: Source, frame: Frame, in_place: bool, scratch: Path, world: World) -> None:

@@ -26,6 +26,7 @@ REDUCING_GAP, MOST_REDUCED = 3, 64
 STRIP_PIXELS = 1 << 20  # converted at a time, so a large image is never copied whole
 HUGE_PIXELS = 1 << 25  # threads take turns to decode larger images
 SMALL_JPEG_PIXELS = 128 * 128
+MOST_UNCOMPRESSED = 3072  # bytes; compressing so few saves a tar a block or two, at 5× the time
 ASPECT_RATIOS = (9 / 16, 3 / 4, 1, 4 / 3, 16 / 9)  # each bucket costs a compile and a CUDA graph
 FAINTEST = 12  # of 255. A cut-out that is nowhere further from the background cannot be seen
 UPRIGHT = {
@@ -83,7 +84,7 @@ def conform(picture: Picture, frame: Frame) -> Conformed:
         pixels = picture if picture.ndim == 3 else picture[..., None]
         if pixels.shape[2] == frame.channels:
             content = _Content(picture.shape[1::-1], 1)
-            content.colour.update(pixels.repeat(3 // frame.channels, axis=2).data)
+            content.colour.update(pixels.tobytes() if frame.channels == 3 else _as_rgb(pixels))
             return Conformed(pixels, content.digest())
     with open_image(picture) as image:
         is_huge = image.width * image.height > HUGE_PIXELS
@@ -94,8 +95,17 @@ def conform(picture: Picture, frame: Frame) -> Conformed:
         return _framed(small, extent, content, profile, frame)
 
 
+def _as_rgb(grey: np.ndarray) -> bytearray:
+    """Several times as fast as `repeat`, on a tiny image."""
+    colour = bytearray(3 * grey.size)
+    colour[0::3] = colour[1::3] = colour[2::3] = grey.tobytes()
+    return colour
+
+
 def encode_png(pixels: np.ndarray) -> bytes:
     """Contiguous uint8 [H, W, C]: quickly rather than small, and without holding the GIL."""
+    if pixels.size <= MOST_UNCOMPRESSED:
+        return bytes(imagecodecs.png_encode(pixels, level=0, filter=imagecodecs.PNG.FILTER.NONE))
     return bytes(imagecodecs.png_encode(pixels, level=1))
 
 

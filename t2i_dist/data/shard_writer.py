@@ -3,15 +3,23 @@
 import hashlib
 import os
 import tarfile
+from functools import lru_cache
 from pathlib import Path
 
 from t2i_dist.runtime import files
 
-BLOCK = tarfile.BLOCKSIZE
+BLOCK, BYTES_A_WRITE = tarfile.BLOCKSIZE, 1 << 18
 # A member's header is this one, with its own name, size and checksum.
 _BLANK = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
 _MODE, _TIME, _REST = _BLANK[100:124], _BLANK[136:148], _BLANK[156:]
 _FIXED_SUM = sum(_MODE + _TIME + b" " * 8 + _REST)
+
+
+@lru_cache(1024)
+def _after_name(size: int, name_sum: int) -> bytes:
+    """The rest of a header. Few sizes and sums of a name's bytes occur among tiny members."""
+    digits = b"%011o\0" % size
+    return b"%b%b%b%06o\0 %b" % (_MODE, digits, _TIME, _FIXED_SUM + name_sum + sum(digits), _REST)
 
 
 class ShardWriter:
@@ -19,19 +27,24 @@ class ShardWriter:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-        self.file, self.digest, self.size = path.open("wb", 1 << 20), hashlib.sha256(), 0
+        self.file, self.digest, self.size = path.open("wb"), hashlib.sha256(), 0
+        self.waiting = bytearray()
 
     def add(self, name: str, content: bytes) -> int:
         """Returns the content's offset. The name is ASCII, and under 100 characters."""
-        encoded, size = name.encode(), b"%011o\0" % len(content)
-        checksum = b"%06o\0 " % (_FIXED_SUM + sum(encoded) + sum(size))
-        header = (encoded.ljust(100, b"\0"), _MODE, size, _TIME, checksum, _REST)
-        offset = self.size + BLOCK
-        self._write(b"".join((*header, content, bytes(-len(content) % BLOCK))))
+        encoded, size, waiting = name.encode(), len(content), self.waiting
+        waiting += encoded.ljust(100, b"\0")
+        waiting += _after_name(size, sum(encoded))
+        offset = self.size + len(waiting)
+        waiting += content
+        waiting += bytes(-size % BLOCK)
+        if len(waiting) > BYTES_A_WRITE:
+            self._write()
         return offset
 
     def finish(self) -> files.Seal:
-        self._write(bytes(2 * BLOCK))
+        self.waiting += bytes(2 * BLOCK)
+        self._write()
         self.file.flush()
         os.fsync(self.file.fileno())
         return files.Seal(bytes=self.size, sha256=self.digest.hexdigest())
@@ -39,7 +52,8 @@ class ShardWriter:
     def close(self) -> None:
         self.file.close()
 
-    def _write(self, block: bytes) -> None:
-        self.file.write(block)
-        self.digest.update(block)
-        self.size += len(block)
+    def _write(self) -> None:
+        self.file.write(self.waiting)
+        self.digest.update(self.waiting)
+        self.size += len(self.waiting)
+        self.waiting.clear()

@@ -17,9 +17,10 @@ from t2i_dist.data.readers.source import MASK
 from t2i_dist.data.shard_writer import ShardWriter
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, hardware, progress
+from t2i_dist.runtime.chunks import groups
 from t2i_dist.runtime.world import World
 
-PARTS = f"parts-{formats.VERSION}"  # so that no release carries on from another's
+PARTS = f"records-{formats.VERSION}"  # so that no release carries on from another's
 RECORDS_A_PART = 10_000
 PIXEL_BYTES_A_PART = 256 << 20
 TEST_SHARE = 0.05
@@ -51,8 +52,10 @@ class Entry(NamedTuple):
 class Part(TypedDict):
     """Written last, it commits the shard that each split got from some consecutive records."""
 
+    number: int
     shards: dict[str, files.Seal]
-    entries: list[Entry]
+    usable: int
+    copies: list[Entry]
     skipped: list[tuple[str, str]]  # name and reason
 
 
@@ -63,7 +66,16 @@ def shard_name(split: str, number: int) -> str:
 def finished_parts(folder: Path) -> Iterator[Part]:
     for path in sorted((folder / PARTS).glob("*.json")):
         part = json.loads(path.read_bytes())
-        yield Part(part, entries=[Entry(*entry) for entry in part["entries"]])  # type: ignore[misc]
+        yield Part(part, copies=list(map(Entry._make, part["copies"])))  # type: ignore[misc]
+
+
+def _entries_path(folder: Path, number: int) -> Path:
+    return folder / PARTS / f"{number:06d}.entries"
+
+
+def stored_entries(folder: Path, part: Part) -> Iterator[Entry]:
+    """Those that are no copies. They are most of a part, so they have a file of their own."""
+    return map(Entry._make, json.loads(_entries_path(folder, part["number"]).read_bytes()))
 
 
 def split_by_content(digest: bytes, test_share: float) -> str:
@@ -80,18 +92,19 @@ class _Sharder:
         self.rows = dict.fromkeys(prepared.SPLITS, 0)
         self.parts = self.done = self.failed = 0
         for part in finished_parts(folder):
-            for entry in part["entries"]:
+            for entry in stored_entries(folder, part):
                 self.keys.add(entry.key)
-                self.rows[entry.split] += bool(entry.stored)
+                self.rows[entry.split] += 1
             self.count(part)
 
     def count(self, part: Part) -> None:
         self.parts += 1
-        self.done += len(part["entries"]) + len(part["skipped"])
+        self.done += part["usable"] + len(part["skipped"])
         self.failed += sum(reason != MASK for _, reason in part["skipped"])
 
     def write_part(self, items: Iterable[Item]) -> Part:
-        part = Part(shards={}, entries=[], skipped=[])
+        part = Part(number=self.parts, shards={}, usable=0, copies=[], skipped=[])
+        entries = []
         writers: dict[str, ShardWriter] = {}
         with ExitStack() as stack:
             for number, item in enumerate(items, self.done):
@@ -102,7 +115,7 @@ class _Sharder:
                 key = f"{split}/{item.digest}"
                 said = item.name, key, item.label, item.captions, item.from_folder, item.is_padded
                 if key in self.keys:
-                    part["entries"].append(Entry(*said, ""))
+                    part["copies"].append(Entry(*said, ""))
                     continue
                 if not item.place and split not in writers:
                     writer = ShardWriter(self.folder / shard_name(split, self.parts))
@@ -110,18 +123,20 @@ class _Sharder:
                 tar, offset, length = item.place or self._write_sample(writers[split], number, item)
                 checksum = prepared.checksum(item.content, self.rows[split])
                 entry = Entry(*said, item.stored, offset, length, checksum, item.bucket, tar)
-                part["entries"].append(entry)
+                entries.append(entry)
                 self.keys.add(key)
                 self.rows[split] += 1
             for split in sorted(writers):
                 part["shards"][shard_name(split, self.parts)] = writers[split].finish()
+        files.write_json(_entries_path(self.folder, self.parts), entries, indent=None)
+        part["usable"] = len(entries) + len(part["copies"])
         return part
 
     def _split(self, item: Item) -> str:
-        digest = bytes.fromhex(item.digest)
-        if self.test_share is None:
-            return item.split or split_by_content(digest, TEST_SHARE)
-        return split_by_content(digest, self.test_share)
+        if self.test_share is None and item.split:
+            return item.split
+        share = TEST_SHARE if self.test_share is None else self.test_share
+        return split_by_content(bytes.fromhex(item.digest), share)
 
     def _write_sample(self, writer: ShardWriter, number: int, item: Item) -> tuple[None, int, int]:
         key = f"{number:09d}"
@@ -135,7 +150,7 @@ class _Sharder:
     def write(self, items: Iterator[Item], per_part: int) -> None:
         total = self.source.count
         with progress.bar("Images", total, "images", initial=self.done) as bar:
-            stream = (item for item in items if bar.update() or True)
+            stream = chain.from_iterable(g for g in groups(items, 32) if bar.update(len(g)) or True)
             for first in stream:
                 part = self.write_part(chain([first], islice(stream, per_part - 1)))
                 path = self.folder / PARTS / f"{self.parts:06d}.json"

@@ -38,6 +38,7 @@ class TextEncoder:
     """A frozen encoder. Building one loads its weights, so that is put off until it is needed."""
 
     spec: ClassVar[TextSpec]
+    bears_bf16: ClassVar[bool] = False  # its features keep a cosine of 0.999 under autocast
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.tokens_a_batch = device, TOKENS_A_BATCH[device.type]

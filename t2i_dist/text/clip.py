@@ -61,7 +61,7 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
 
 
 class Clip(TextEncoder):
-    spec = CLIP
+    spec, bears_bf16 = CLIP, True
 
     @classmethod
     def download(cls) -> Path:
@@ -105,6 +105,6 @@ class Clip(TextEncoder):
             x += block.attn.out_proj(mixed)
             x += _feed_forward(block.mlp, block.ln_2(x))
             if number == TOKEN_BLOCK:
-                per_token = tower.ln_final(x).half()[tree.paths]
+                per_token = tower.ln_final(x)[tree.paths]
         pooled = tower.ln_final(x) @ tower.text_projection
-        return torch.cat([pooled.half()[:, None], per_token], dim=1)
+        return torch.cat([pooled[:, None], per_token], dim=1).half()

@@ -8,12 +8,13 @@ from PIL import Image
 from t2i_dist import UserError
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.evaluation.networks import ClipImages
-from t2i_dist.runtime import weights
+from t2i_dist.runtime import hardware, weights
 from t2i_dist.text.clip import TOKEN_BLOCK, Clip
 from t2i_dist.text.prompts import Prompts
 from t2i_dist.text.tree import Tree
 
 CPU = torch.device("cpu")
+HAS_BF16 = hardware.uses_bf16("auto", CPU)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def reference():
     return model.eval().requires_grad_(False), transform
 
 
-def assert_open_clips(reference, captions, found):
+def assert_open_clips(reference, captions, found, exact=True):
     model, _ = reference
     tokens = open_clip.tokenize(captions)
     middle = model.forward_intermediates(
@@ -32,12 +33,21 @@ def assert_open_clips(reference, captions, found):
         tokens, model.encode_text(tokens), middle, found, strict=True
     ):
         expected = torch.cat([pooled[None], per_token[: ids.nonzero().max() + 1]])
-        np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-3)  # 16 bits
+        assert F.cosine_similarity(torch.tensor(features).float(), expected).min() > 0.999
+        if exact:
+            np.testing.assert_allclose(features, expected, rtol=1e-3, atol=1e-3)  # 16 bits
 
 
 def test_cached_features_equal_open_clips(reference, tiny_data):
     data, numbers = Prepared(tiny_data), np.array([0, 1, 2, 50, 333, 600])
-    assert_open_clips(reference, data.strings(numbers), data.features(numbers))
+    assert_open_clips(reference, data.strings(numbers), data.features(numbers), exact=not HAS_BF16)
+
+
+def test_bf16_keeps_each_rows_cosine(reference):
+    encoder, captions = Clip(CPU), ["7", "wow!!! a café, 七", "woman farmer: dark skin tone"]
+    with hardware.autocast(CPU, bf16=True):
+        found = encoder.encode([encoder.tokenize(caption)[0] for caption in captions])
+    assert_open_clips(reference, captions, found, exact=False)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,6 +7,8 @@ import math
 import re
 import struct
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -20,6 +22,7 @@ from t2i_dist.data.readers.splits import default_split, file_split, settle
 from t2i_dist.errors import UserError
 
 LAYOUT = "IDX files"
+BYTES_A_READ = 1 << 20
 NAME = re.compile(r"(.*)(images[-._]idx3|labels[-._]idx1)[-._]ubyte(\.gz)?", re.IGNORECASE)
 
 
@@ -45,9 +48,11 @@ def read(listing: Listing, options: Options) -> Source | None:
         for name, labels in numbers.items():
             split = settle(file_split(name), default)
             with _open(listing.file(name), 3) as (stream, (_, height, width)):
-                for index, label in enumerate(labels):
-                    image = np.frombuffer(stream.read(height * width), np.uint8)
-                    yield Record(f"{name}:{index}", image.reshape(height, width), (), label, split)
+                at_once = max(1, BYTES_A_READ // (height * width))
+                blocks = iter(partial(stream.read, at_once * height * width), b"")
+                arrays = (np.frombuffer(b, np.uint8).reshape(-1, height, width) for b in blocks)
+                for index, image in enumerate(chain.from_iterable(arrays)):
+                    yield Record(f"{name}:{index}", image, (), labels[index], split)
 
     total = sum(map(len, numbers.values()))
     return Source(LAYOUT, classes, total, listing, [*pairs, *pairs.values()], records)
