@@ -115,6 +115,8 @@ def _skip_last_collection() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and turn a user's mistake into a short message."""
+    # Full collections find nothing while torch is imported, and took a fifth of the start-up.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     atexit.register(_skip_last_collection)  # before the libraries' handlers, so it runs after them
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
