@@ -1,6 +1,6 @@
 """Writing a trainer's checkpoints and model files while it trains on, losing no better model."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from t2i_dist.runs import layout, model_file
@@ -20,7 +20,6 @@ class Saver:
     def __init__(self, trainer: Trainer, first_steps: int | None, model_from: int) -> None:
         self.trainer, self.first_steps, self.model_from = trainer, first_steps, model_from
         self.beside = replace(trainer.world, control=trainer.world.background)
-        self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
 
     def save(self, step: int, seconds: float, first_loss: float | None) -> None:
@@ -48,7 +47,11 @@ class Saver:
             fragments.clear()
             self.beside.first(lambda: write_model(trainer, step, self.model_from))
 
-        self.pending = self.thread.submit(write)
+        # The thread must end with its save. While it lives, so does its team of OpenMP threads, and
+        # with more threads than cores OpenMP sleeps between kernels, which halves a CPU's speed.
+        thread = ThreadPoolExecutor(1, "saving")
+        self.pending = thread.submit(write)
+        thread.shutdown(wait=False)
 
     def poll(self) -> None:
         """Raise the error of a save that has failed."""
@@ -63,7 +66,8 @@ class Saver:
 
     def close(self) -> None:
         """A save that has begun is finished, even if the run has failed since."""
-        self.thread.shutdown()
+        if self.pending:
+            wait([self.pending])
 
 
 def saved_model(trainer: Trainer, step: int) -> ModelFile:
