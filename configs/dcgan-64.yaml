@@ -7,6 +7,7 @@ model:
   discriminator_width: 64
   text_scale: 0.25
   projected: true
+  perceived_stages: 4
   discriminator_rate: 1.0
 train:
   steps: 100000

@@ -11,6 +11,7 @@ model:
   embedding_width: 512
   time_std: 1.2
   finishing_share: 0.1
+  weak_every: 8
 train:
   steps: 100000
   batch_size: 256
@@ -28,5 +29,6 @@ log:
 sample:
   steps: 32
   guidance: 3.0
+  autoguidance: 0.5
   guided_times: [0.3, 0.9]
   temperature: 1.0

@@ -43,7 +43,7 @@ __all__ = [
     "train",
 ]
 
-SAMPLER = ("steps", "guidance", "discriminator_guidance")
+SAMPLER = ("steps", "guidance", "autoguidance", "discriminator_guidance")
 
 type Place = str | os.PathLike[str]
 type Settings = Mapping[str, object] | Sequence[str]
@@ -271,6 +271,7 @@ def evaluate(
     *,
     steps: int | None = None,
     guidance: float | None = None,
+    autoguidance: float | None = None,
     discriminator_guidance: float | None = None,
     **options: Unpack[Scoring],
 ) -> dict[str, Score]:
@@ -278,7 +279,8 @@ def evaluate(
 
     A score has its `mean`, and under `real` what real images get.
     """
-    sampler = dict(zip(SAMPLER, (steps, guidance, discriminator_guidance), strict=True))
+    values = steps, guidance, autoguidance, discriminator_guidance
+    sampler = dict(zip(SAMPLER, values, strict=True))
     return _evaluate(target, options, sampler, None)[0]
 
 
@@ -288,6 +290,7 @@ def evaluate_many(
     checkpoints: bool = False,
     steps: Sequence[int] = (),
     guidance: Sequence[float] = (),
+    autoguidance: Sequence[float] = (),
     discriminator_guidance: Sequence[float] = (),
     **options: Unpack[Scoring],
 ) -> list[Evaluation]:
@@ -297,7 +300,8 @@ def evaluate_many(
     """
     from t2i_dist.evaluation.job import Sweep
 
-    given = dict(zip(SAMPLER, map(list, (steps, guidance, discriminator_guidance)), strict=True))
+    listed = map(list, (steps, guidance, autoguidance, discriminator_guidance))
+    given = dict(zip(SAMPLER, listed, strict=True))
     fixed = {name: values[0] for name, values in given.items() if len(values) == 1}
     swept = {name: values for name, values in given.items() if len(values) > 1}
     return _evaluate(run, options, fixed, Sweep(checkpoints, swept))[1]

@@ -108,6 +108,8 @@ class Sampling(Section):
     guidance: Annotated[float, Field(ge=0, le=100)] = 1.0  # classifier-free guidance; 1 is none
     # the times between which guidance acts, from 0 (clean) to 1 (pure noise)
     guided_times: Annotated[tuple[Share, Share], Listed] = (0.0, 1.0)
+    # how far each step moves away from the weak network's guess, with model.weak_every; 0 is none
+    autoguidance: Annotated[float, Field(ge=0, le=100)] = 0.0
     temperature: Annotated[float, Field(gt=0, le=2)] = 1.0  # scales the noise that it starts from
     solver: Literal["adams", "euler"] = "adams"  # adams (multistep) or euler
     # a transformer's width,height in pixels; by default the set's

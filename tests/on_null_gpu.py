@@ -1,6 +1,7 @@
 """Jobs for training/test_null_gpu.py, many to a process: `-m on_null_gpu CASES.json`."""
 
 import ctypes
+import gc
 import json
 import sys
 import warnings
@@ -81,6 +82,12 @@ def with_other_images(recipe, settings, ranks):
         assert all(pipeline.generate("1") for _ in range(10))
     assert pipeline.sampler.replay is None
     return [str(warning.message) for warning in caught]
+
+
+def collecting(recipe, settings, ranks):
+    """Whether the garbage collector is on within a capture, and after it."""
+    graph = graphs.Graph(lambda x: (x + 1, gc.isenabled()), [torch.ones(1)], ranks.device)
+    return graph.outputs[1], gc.isenabled()
 
 
 def layouts(recipe, settings, ranks):

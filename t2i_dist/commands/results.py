@@ -24,6 +24,7 @@ metrics_option = click.option(
 SAMPLER = {
     "steps": (int, "Sampling steps."),
     "guidance": (float, "Classifier-free guidance; 1 is none."),
+    "autoguidance": (float, "Guidance away from the model's weak network; 0 is none."),
     "discriminator_guidance": (float, "For a `guide` model; 0 is none."),
 }
 

@@ -101,8 +101,9 @@ class Pipeline:
         The `seed` is a number, a `torch.Generator`, None for torch's global generator, or a list
         with one of those for each prompt.
 
-        The `settings` are `steps`, `guidance`, `discriminator_guidance` and `size` (a side, or the
-        width and the height), and default to the recipe's. Guidance steers away from `negative`.
+        The `settings` are `steps`, `guidance`, `autoguidance`, `discriminator_guidance` and `size`
+        (a side, or the width and the height), and default to the recipe's. Guidance steers away
+        from `negative`.
 
         With an `image`, a file or a PIL image, the results are variations of it (img2img). A
         `strength` of 0 keeps all of it, and 1 nothing.

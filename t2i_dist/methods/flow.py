@@ -44,6 +44,8 @@ class FlowSettings(BackboneSettings):
     # The share of the run, at its end, that also trains the last sampling step: see finishing.py.
     finishing_share: Share = 0.0
     finishing_weight: Weight = 0.25  # of the discriminator's terms in that last step's loss
+    # A smaller network trains on one step in this many, for sample.autoguidance. 0 for none.
+    weak_every: Whole = 0
 
 
 @cache
@@ -94,10 +96,16 @@ class Flow(Method):
         self.denoiser = Conditioned(kind.reader(settings, shape), kind(settings, shape))
         self.sampler_options = (*self.sampler_options, *["size"] * kind.any_size)
         self.phases = [Phase("denoiser", self.loss)]
-        self.discriminator = None
+        for name in ("finishing_share", "weak_every"):
+            if kind.any_size and getattr(settings, name):
+                raise UserError(f"The {settings.backbone} takes no model.{name}.")
+        self.discriminator = self.weak = None
+        if settings.weak_every:
+            smaller = kind.weakened(settings)
+            self.weak = Conditioned(kind.reader(smaller, shape), kind(smaller, shape))
+            self.phases.append(Phase("weak", self.weak_loss, settings.weak_every))
+            self.sampler_options = (*self.sampler_options, "autoguidance")
         if share := settings.finishing_share:
-            if kind.any_size:
-                raise UserError(f"The {settings.backbone} takes no model.finishing_share.")
             self.denoiser.add_module("mark", finishing.Mark(settings.text_width))
             self.discriminator = finishing.discriminator(settings.text_width, shape)
             rate, loss = finishing.DISCRIMINATOR_RATE, self.discriminator.loss
@@ -124,7 +132,8 @@ class Flow(Method):
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        self.backbone.calibrate(batch.images)
+        for module in (self.denoiser, *filter(None, [self.weak])):
+            cast(Backbone, module.network).calibrate(batch.images)
         if self.discriminator:
             self.discriminator.calibrate(batch.images)
 
@@ -143,13 +152,20 @@ class Flow(Method):
     def loss(self, batch: Batch) -> Losses:
         conditioning = self.condition(batch.text)
         time = self.times(batch.noise, batch.images.shape[2:])
-        if self.discriminator and not batch.resting:
+        if self.discriminator and "discriminator" not in batch.resting:
             losses = self._with_finishing(batch, time, conditioning)
         else:
             noisy = add_noise(batch.images, time, batch.noise)
             clean = self.denoiser(noisy, time, self._marked(conditioning, 0))
             losses = {"flow": self._error(clean, batch.images, time)}
         return losses | conditioning.label_loss(batch.labels)
+
+    def weak_loss(self, batch: Batch) -> Losses:
+        assert self.weak is not None
+        conditioning, time = self.weak.reader(batch.text), self.times(batch.noise)
+        clean = self.weak(add_noise(batch.images, time, batch.noise), time, conditioning)
+        reading = sum(conditioning.label_loss(batch.labels).values())
+        return {"weak": self._error(clean, batch.images, time) + reading}
 
     def _error(self, predicted: Tensor, images: Tensor, time: Tensor) -> Tensor:
         return _as_velocity(self.backbone.weigh(predicted - images, time), time)
@@ -183,13 +199,14 @@ class Flow(Method):
         return self.loss(replace(batch, resting=("discriminator",)))["flow"]
 
     def guided(self, text: Text, negative: Text, sampling: Sampling) -> Denoiser:
-        """The model as a sampler calls it, with classifier-free guidance."""
+        """The model as a sampler calls it, with guidance."""
 
-        def given(conditioning: Conditioning) -> Denoiser:
-            return lambda x, time: self.denoiser(x, x.new_full((len(x),), time), conditioning)
+        def given(network: Conditioned, captions: Text) -> Denoiser:
+            conditioning = network.reader(captions).expand(len(text.mask))._replace(memo={})
+            return lambda x, time: network(x, x.new_full((len(x),), time), conditioning)
 
-        against = self.condition(negative).expand(len(text.mask))
-        denoise = samplers.classifier_free(given(self.condition(text)), given(against), sampling)
+        own, against = given(self.denoiser, text), given(self.denoiser, negative)
+        denoise = samplers.guided(own, against, self.weak and given(self.weak, text), sampling)
         return lambda x, time: denoise(x, time).clamp(-self.bound, self.bound)
 
     def solve(

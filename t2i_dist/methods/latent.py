@@ -68,6 +68,9 @@ class Latent(Flow):
     def loss(self, batch: Batch) -> Losses:
         return super().loss(self.normalised(batch))
 
+    def weak_loss(self, batch: Batch) -> Losses:
+        return super().weak_loss(self.normalised(batch))
+
     def _pixels(self, sampling: Sampling) -> Shape:
         width, height = sampling.size or self.pixels.sides[::-1]
         return replace(self.pixels, height=height, width=width)

@@ -34,6 +34,8 @@ class AdversarySettings(Section):
 
 class ProjectedSettings(AdversarySettings):
     perceived_side: Annotated[int, Field(ge=16, le=512)] = 64  # at which the ResNet sees an image
+    # How many of its stages are judged. The fourth knows objects, and costs a fifth more time.
+    perceived_stages: Annotated[int, Field(ge=1, le=4)] = 3
     # The generator's images must lie as far from each other as real ones, or its modes collapse.
     spacing_weight: Weight = 20.0
     caption_weight: Weight = 0.03  # the generator's side of `matching_weight`
@@ -63,7 +65,7 @@ def _matching(matches: Tensor) -> Tensor:
 
 
 class ProjectedAdversary(nn.Module):
-    """Four heads, on the pixels and three ResNet stages, with both sides' losses.
+    """Heads on the pixels and on the ResNet's stages, with both sides' losses.
 
     Only the spacing, matching and caption terms make an image's loss depend on its batch.
     """
@@ -74,15 +76,16 @@ class ProjectedAdversary(nn.Module):
         super().__init__()
         self.settings, self.sides = settings, (settings.perceived_side,) * 2
         self.reader = PooledReader(text_width, shape.text) if shape.captioned else None
-        sides = [shape.sides, *(shrunk(self.sides, 2**stage) for stage in (2, 3, 4))]
-        heads = (
-            Head(channels, own, settings.discriminator_width, text_width)
-            for channels, own in zip((shape.channels, *perception.WIDTHS), sides, strict=True)
-        )
+        maps = [(shape.channels, shape.sides)]
+        for stage, channels in enumerate(perception.WIDTHS[: settings.perceived_stages]):
+            maps.append((channels, shrunk(self.sides, 4 * 2**stage)))
+        width = settings.discriminator_width
+        heads = (Head(*own, width, text_width, deep=n == 4) for n, own in enumerate(maps))
         self.heads = cast(list[Head], nn.ModuleList(heads))
 
     def _spaces(self, images: Tensor) -> list[tuple[Head, Tensor]]:
-        return list(zip(self.heads, [images, *self.perceive(images, self.sides)], strict=True))
+        maps = self.perceive(images, self.sides, self.settings.perceived_stages)
+        return list(zip(self.heads, [images, *maps], strict=True))
 
     def calibrate(self, images: Tensor) -> None:
         for head, maps in self._spaces(images[:CALIBRATION_IMAGES]):
@@ -113,7 +116,8 @@ class ProjectedAdversary(nn.Module):
         if weight := self.settings.spacing_weight:
             pairs = zip(map(_spacing, fake), map(_spacing, real), strict=True)
             ratios = torch.stack([made / wanted.clamp(min=0.01) for made, wanted in pairs])
-            losses["spacing"] = weight * (ratios - 1).square().mean()
+            # Squared up to a ratio of 2. A young generator's can be far higher, in sparse features.
+            losses["spacing"] = 2 * weight * F.huber_loss(ratios, torch.ones_like(ratios))
         if weight := self.settings.caption_weight:
             losses["caption"] = weight * _matching(matches)
         if weight := self.settings.perceptual_weight:

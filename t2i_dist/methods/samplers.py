@@ -13,10 +13,14 @@ type Denoiser = Callable[[Tensor, float], Tensor]
 """From a noisy image and its time, between 0 and 1, to the clean image."""
 
 
-def classifier_free(conditional: Denoiser, negative: Denoiser, sampling: Sampling) -> Denoiser:
-    """Guidance within `guided_times` only (Kynkäänniemi et al., 2024).
+def guided(
+    conditional: Denoiser, negative: Denoiser, weak: Denoiser | None, sampling: Sampling
+) -> Denoiser:
+    """Classifier-free guidance, within `guided_times` only (Kynkäänniemi et al., 2024).
 
     At higher noise it would cost variety, and at lower noise it changes nothing but the cost.
+    A `weak` network makes the same mistakes as the main one, only more so. So moving away from its
+    guess mends them, and costs no variety (autoguidance: Karras et al., 2024).
     """
     first, last = sampling.guided_times
     half = 0.5 / sampling.steps
@@ -27,9 +31,12 @@ def classifier_free(conditional: Denoiser, negative: Denoiser, sampling: Samplin
         share = (min(last, time + half) - max(first, time - half)) / (2 * half)
         if sampling.solver == "euler":
             share = float(first <= time <= last)
-        if sampling.guidance == 1 or share <= 0:
-            return clean
-        return clean.lerp(negative(x, time), (1 - sampling.guidance) * share)
+        moved = clean
+        if sampling.guidance != 1 and share > 0:
+            moved = clean.lerp(negative(x, time), (1 - sampling.guidance) * share)
+        if weak and sampling.autoguidance:
+            moved = moved.add(clean - weak(x, time), alpha=sampling.autoguidance)
+        return moved
 
     return denoise
 

@@ -15,7 +15,7 @@ from t2i_dist.data.batch import Batch
 from t2i_dist.errors import UserError
 from t2i_dist.methods import samplers
 from t2i_dist.methods.base import Losses, Method, Phase, Shape
-from t2i_dist.models.layers import Skip
+from t2i_dist.models.layers import Memo, Skip
 from t2i_dist.models.score_unet import ScoreUNet
 from t2i_dist.models.text_reader import Standardise
 from t2i_dist.seeds import Noise
@@ -97,9 +97,10 @@ class Score(Method):
 
     def sample(self, text: Text, negative: Text, noise: Noise, sampling: Sampling) -> Tensor:
         context = self.unet.text(text)
+        memo: Memo = {}
 
         def score(x: Tensor, time: Tensor) -> Tensor:
-            return self.unet(x, time.expand(len(x)), *context) / self.std(time)
+            return self.unet(x, time.expand(len(x)), *context, memo) / self.std(time)
 
         start = noise.image(*self.shape.image)
         start = self.std(start.new_ones(())) * start

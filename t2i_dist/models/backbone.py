@@ -1,6 +1,6 @@
 """What a diffusion method knows of the network that denoises."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,11 @@ class Backbone(nn.Module):
     def reader(cls, settings: BackboneSettings, shape: Shape) -> Reader:
         """What makes its conditioning."""
         return TextReader(settings.text_width, shape, gain=0.1)
+
+    @classmethod
+    def weakened(cls, settings: Any) -> BackboneSettings:
+        """The settings of the network that guides it by its mistakes."""
+        return settings
 
     def calibrate(self, images: Tensor) -> None:
         """Measure a large batch of what it will denoise, before the first step."""

@@ -5,6 +5,7 @@ The paper's U-Net has rows of 2 to 5 pixels, and groups of 2 to 8 channels.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,13 @@ LONGEST_SLOW_ROW = 5
 
 def apply_to(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+@cache
+@torch.inference_mode(False)  # or training could not keep them for its backward pass
+def _patch_places(height: int, width: int, stride: int) -> Tensor:
+    grid = torch.arange(height * width).view(height, width)
+    return grid.unfold(0, 3, stride).unfold(1, 3, stride).flatten()
 
 
 class BareConv(Conv):
@@ -36,8 +44,7 @@ class BareConv(Conv):
         if columns > LONGEST_SLOW_ROW or not apply_to(x):
             return super().forward(x, sides)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
-        grid = torch.arange(height * width).view(height, width)
-        places = grid.unfold(0, 3, self.stride).unfold(1, 3, self.stride).flatten()  # by patch
+        places = _patch_places(height, width, self.stride)
         if not self.transposed:
             patches = tokens.index_select(1, places).view(len(x), rows * columns, -1)
             return to_map(patches @ matrix.T, rows)

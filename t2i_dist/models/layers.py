@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 Skip = Literal["add", "concat"]
 type Sides = tuple[int, int]  # height and width
+type Memo = dict[nn.Module, Sequence[Tensor]]
+"""What layers have worked out from one context, for a sampler's later steps."""
 
 NARROWEST_HIDDEN = 8  # channels; a convolution with fewer on one side touches the image itself
 
@@ -108,19 +110,28 @@ class Attention(nn.Module):
         self.key_value = Linear(context, 2 * width, bias=False)
         self.out = Linear(width, width, gain)
 
-    def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, context: Tensor, mask: Tensor | None = None, memo: Memo | None = None
+    ) -> Tensor:
+        if memo is not None and self not in memo:
+            memo[self] = self._keys_and_values(context)
+        read = self._keys_and_values(context) if memo is None else memo[self]
         if not self.folds:
-            key, value = self.key_value(context).chunk(2, dim=-1)
-            return self.out(self._attend([self.query(x), key, value], mask))
+            return self.out(self._attend([self.query(x), *read], mask))
+        attended = self._attend([x, *read], mask)
+        return attended + self.out.bias.to(attended.dtype)
+
+    def _keys_and_values(self, context: Tensor) -> Sequence[Tensor]:
+        if not self.folds:
+            return self.key_value(context).chunk(2, dim=-1)
         # With one head, the query's and the output's projections can act on the context's two.
         # Where the context has many rows, multiplying those weights first halves the work.
         many = context.shape[0] * context.shape[1] > context.shape[2]
         to_key, to_value = self.key_value.weight.T.chunk(2, dim=1)
-        key, value = (
+        return [
             context @ (first @ second) if many else context @ first @ second
             for first, second in [(to_key, self.query.weight), (to_value, self.out.weight.T)]
-        )
-        return self._attend([x, key, value], mask) + self.out.bias.to(value.dtype)
+        ]
 
     def _attend(self, parts: list[Tensor], mask: Tensor | None) -> Tensor:
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)

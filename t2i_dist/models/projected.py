@@ -77,13 +77,18 @@ class SpectralConv(Conv):
 
 
 class Head(nn.Module):
-    """Scores each patch of one feature map, and how well the map fits each condition."""
+    """Scores each patch of one feature map, and how well the map fits each condition.
+
+    A `deep` map has many channels, each of which sees most of the image, and a quarter of the
+    patches. Its head is wider and looks at one patch at a time, and each score counts four times.
+    """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, channels: int, sides: Sides, width: int, condition: int) -> None:
+    def __init__(self, channels: int, sides: Sides, width: int, condition: int, deep: bool) -> None:
         super().__init__()
+        width, self.votes = width * (1 + deep), 4 if deep else 1
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("scale", torch.ones(channels, 1, 1))
         layers: list[nn.Module] = []
@@ -92,7 +97,7 @@ class Head(nn.Module):
             sides = shrunk(sides, stride)
             outputs = width * (2 if max(sides) <= SMALLEST_MAP else 1)
             layers += [
-                SpectralConv(channels, outputs, 3, stride),
+                SpectralConv(channels, outputs, 1 if deep and stride == 1 else 3, stride),
                 nn.LeakyReLU(SLOPE, inplace=True),
             ]
             channels = outputs
@@ -113,4 +118,4 @@ class Head(nn.Module):
         """Logits [B, patches], and an embedding [B, condition]."""
         hidden = self.body(standardised)
         embedding = self.embed(hidden.permute(0, 2, 3, 1).flatten(1))
-        return self.patches(hidden).flatten(1).float(), embedding.float()
+        return self.patches(hidden).flatten(1).float().repeat(1, self.votes), embedding.float()

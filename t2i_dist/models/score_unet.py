@@ -11,6 +11,7 @@ from t2i_dist.models.layers import (
     Conv,
     FourierFeatures,
     Linear,
+    Memo,
     Skip,
     join,
     to_map,
@@ -31,11 +32,13 @@ class TransformerBlock(nn.Module):
             Linear(width, 3 * width, GAIN), nn.GELU("tanh"), Linear(3 * width, width, GAIN)
         )
 
-    def forward(self, image: Tensor, context: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(
+        self, image: Tensor, context: Tensor, mask: Tensor | None, memo: Memo | None
+    ) -> Tensor:
         x = to_tokens(image)
         normed = self.norms[0](x)
         x = x + self.attend_self(normed, normed)
-        x = x + self.attend_text(self.norms[1](x), context, mask)
+        x = x + self.attend_text(self.norms[1](x), context, mask, memo)
         return to_map(x + self.mlp(self.norms[2](x)), image.shape[2])
 
 
@@ -74,13 +77,20 @@ class ScoreUNet(nn.Module):
         )
         self.head = Conv(joined[0], channels, 3, 1, 0, transposed=True, gain=GAIN)
 
-    def forward(self, x: Tensor, time: Tensor, context: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        context: Tensor,
+        mask: Tensor | None,
+        memo: Memo | None = None,
+    ) -> Tensor:
         embedding = self.time(time)
         skipped = []
         for level, stage in enumerate(self.down):
             x = stage(x, embedding)
             if (from_end := level - len(self.down)) >= -2:
-                x = self.transformers[from_end](x, context, mask)
+                x = self.transformers[from_end](x, context, mask, memo)
             skipped.append(x)
         for stage, earlier in zip(self.up, reversed(skipped[:-1]), strict=True):
             x = join(stage(x, embedding, earlier.shape[2:]), earlier, self.skip)

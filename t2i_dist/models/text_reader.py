@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from t2i_dist.data.shape import Shape
-from t2i_dist.models.layers import Linear
+from t2i_dist.models.layers import Linear, Memo
 from t2i_dist.text.base import TextSpec
 from t2i_dist.text.clip import CLIP
 from t2i_dist.text.features import Text
@@ -22,9 +22,10 @@ class Conditioning(NamedTuple):
     context: Tensor  # [B, L, width], for cross-attention
     mask: Tensor  # [B, L]
     logits: Tensor | None  # [B, classes + 1]
+    memo: Memo | None = None  # a sampler's
 
     def expand(self, count: int) -> "Conditioning":
-        """One caption's, for `count` images."""
+        """For `count` images, from as many captions or from one."""
         summary, mask = self.summary.expand(count, -1), self.mask.expand(count, -1)
         return Conditioning(summary, self.context.expand(count, -1, -1), mask, None)
 

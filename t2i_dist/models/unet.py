@@ -119,9 +119,8 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor, conditioning: Conditioning) -> Tensor:
         tokens = to_tokens(x)
         queries = F.layer_norm(tokens, tokens.shape[-1:]).to(x.dtype)
-        return to_map(
-            tokens + self.attend(queries, conditioning.context, conditioning.mask), x.shape[2]
-        )
+        read = self.attend(queries, conditioning.context, conditioning.mask, conditioning.memo)
+        return to_map(tokens + read, x.shape[2])
 
 
 class Core(nn.Module):
@@ -215,6 +214,11 @@ class UNet(Backbone):
         self.levels = Level(sides, width, settings)
         self.modulate = Modulate(width, embedding, BRANCH_GAIN)
         self.head = Conv(width, channels * patch**2, gain=0.0)
+
+    @classmethod
+    def weakened(cls, settings: UNetSettings) -> UNetSettings:
+        halved = {name: -(-getattr(settings, name) // 2) for name in ("width", "widest")}
+        return settings.model_copy(update=halved | {"self_attention": 0})
 
     def calibrate(self, images: Tensor) -> None:
         super().calibrate(images)

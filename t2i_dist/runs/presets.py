@@ -47,40 +47,43 @@ def _diffusion(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "model.time_mean": round(mean + 0.5 * math.log(max(1, scale)), 2),
         "model.time_std": 1.2 if fixed else 1.0,
         "model.finishing_share": 0.14 if fixed else 0.22,
-        "train.steps": 40_000 if on_gpu else 7000 if fixed else 4600,
+        "model.weak_every": 8 * fixed,
+        "train.steps": 40_000 if on_gpu else 8000 if fixed else 4600,
         "train.batch_size": 128 if on_gpu else 48,
         "optim.lr": 2e-3 / wider,
         "optim.muon_lr": 0.02 / wider,
         "optim.decay": 0.4,
         "optim.ema": 0.03,
         "sample.steps": 12,
-        "sample.guidance": 2.0 if fixed else 6.0,
+        "sample.guidance": 2.5 if fixed else 6.0,
+        "sample.autoguidance": 0.5 * fixed,
         "sample.guided_times": [0.4, 1.0 if fixed else 0.75],
         "sample.temperature": 1.0 if fixed else 1.05,
     }
 
 
-def _photographs(shape: Shape, on_gpu: bool, minutes: float | None) -> Settings:
-    """What changes in `_diffusion`: the U-Net corrects a linear denoiser, with no discriminator."""
+def _photographs(usual: Settings, shape: Shape, on_gpu: bool, minutes: float | None) -> Settings:
+    """The U-Net corrects a linear denoiser, and a weak one guides it. No discriminator is used."""
     brief = not on_gpu and (minutes or math.inf) < BRIEF_MINUTES
-    usual = _diffusion(shape, False, on_gpu)
     width = 128 if on_gpu else 48 if brief and usual["model.patch"] == 2 else 64
     return usual | {
         "model.spectral": True,
         "model.width": width,
         "model.widest": 2 * width,
-        "model.core_width": 0,  # it learns layouts by heart, and here only unsettles training
+        "model.core_width": 0,  # it only unsettles training here
         "model.attention": int(shape.captioned),
         "model.self_attention": 2 if on_gpu else int(not brief),
         "model.norm": on_gpu,
         "model.time_mean": round(usual["model.time_mean"] - 0.5, 2),
         "model.finishing_share": 0.0,
-        "train.steps": 40_000 if on_gpu else 9500,
+        "model.weak_every": 8,
+        "train.steps": 40_000 if on_gpu else 9000,
         "train.batch_size": 128 if on_gpu else 24 if brief else 32,
         "optim.decay": 0.6,
-        "sample.guidance": 3.0 if on_gpu else 5.0,
+        "sample.guidance": 2.0 if on_gpu else 4.0,
+        "sample.autoguidance": 0.75,
         "sample.guided_times": [0.3, 0.8],
-        "sample.temperature": 1.0 if on_gpu else 1.04,
+        "sample.temperature": 1.0,
     }
 
 
@@ -94,12 +97,13 @@ def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "model.text_scale": 0.25,
         "model.discriminator_width": wider * 32,
         "model.discriminator_rate": 1.0,
-        "train.steps": 40_000 if on_gpu else 4000,
-        "train.batch_size": wider * 32,
+        "model.perceived_stages": 4,
+        "train.steps": 40_000 if on_gpu else 4600,
+        "train.batch_size": 64 if on_gpu else 24,
         "optim.lr": 2e-3,
         "optim.muon_lr": 0.0,
         "optim.betas": [0.0, 0.99],
-        "optim.decay": 0.3,
+        "optim.decay": 0.5,
         "optim.ema": 0.1,
     }
     regressing = {
@@ -107,6 +111,7 @@ def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "model.text_scale": 1.0,
         "model.noise_width": 32,
         "model.perceived_side": cheap_side(shape),
+        "model.perceived_stages": 3,
         "model.regression_share": 0.6,
         "model.pixel_weight": 20.0,
         "model.perceptual_weight": 4.0,
@@ -114,6 +119,7 @@ def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "model.caption_weight": 0.0,
         "model.discriminator_rate": 2.0,
         "train.steps": 40_000 if on_gpu else 7000,
+        "train.batch_size": wider * 32,
         "optim.muon_lr": 0.015,
         "optim.betas": [0.7, 0.99],
         "optim.decay": 0.6,
@@ -181,7 +187,7 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         fixed, on_gpu = captions_fix_images(data), torch.cuda.is_available()
         found = FOR_PICTURES[config.origin](data.shape, fixed, on_gpu)
         if config.origin == "diffusion" and not fixed and looks_like_photographs(data):
-            found = _photographs(data.shape, on_gpu, config.train.minutes)
+            found = _photographs(found, data.shape, on_gpu, config.train.minutes)
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)

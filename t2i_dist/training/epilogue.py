@@ -20,8 +20,11 @@ def _checkpoint(folder: Path, step: int) -> Path:
 
 
 def overfitting(config: Config, held_out: Mapping[int, float]) -> list[str]:
-    """`held_out` are the losses by step."""
-    folder, steps = Path(config.run.dir), config.train.steps
+    """`held_out` are the losses by step. A finishing stage raises them, so it is left out."""
+    folder, last = Path(config.run.dir), config.train.steps
+    plain = last * (1 - config.model.get("finishing_share", 0))
+    held_out = {step: loss for step, loss in held_out.items() if step <= plain}
+    steps = max(held_out, default=last)
     best = min(held_out, key=held_out.__getitem__, default=steps)
     if steps not in held_out or held_out[steps] <= OVERFIT * held_out[best]:
         return []

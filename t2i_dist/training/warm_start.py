@@ -15,11 +15,11 @@ from torch import Tensor
 from t2i_dist.errors import UserError
 from t2i_dist.methods.base import Method
 from t2i_dist.methods.flow import Flow
+from t2i_dist.models.backbone import Backbone
 from t2i_dist.runs import fine_tuning, model_file
 from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.training import resampling
 
-BACKBONE = "denoiser.network."
 # The axis that has an entry for each class, by the end of a weight's name.
 BY_CLASS = {"reader.classify.weight": 0, "reader.classify.bias": 0, "reader.table.weight": 1}
 BY_CLASS |= {"text.table.weight": 0}
@@ -114,7 +114,15 @@ class WarmStart:
             return [{}, {}]
         source = self.before.build()
         assert isinstance(source, Flow)
-        return [resampling.layouts(each.backbone) for each in (source, self.method)]
+        return [
+            {
+                f"{path}.{name}": layout
+                for path, module in each.named_modules()
+                if isinstance(module, Backbone)
+                for name, layout in resampling.layouts(module).items()
+            }
+            for each in (source, self.method)
+        ]
 
     def _by_class(self, tensor: Tensor, fresh: Tensor, axis: int) -> Tensor:
         """New classes keep their fresh entries. One past the last class stands for none."""
@@ -131,15 +139,12 @@ class WarmStart:
                 return self._by_class(tensor, fresh, axes[0])
             if name.endswith("text.names"):  # measured on the new set
                 return None
-        own = name.removeprefix(BACKBONE)
+        own = name.partition(".network.")[2]
         touches_image = own.startswith(resampling.IMAGE_LAYERS) or name.endswith(MEASURED)
         if touches_image and isinstance(self.method, Flow) and not self._same_codec:
             return None
-        if own != name and (self.before.shape, self.before.model) != (
-            self.spec.shape,
-            self.spec.model,
-        ):
-            old, new = (layouts.get(own) for layouts in self._layouts)
+        if own and (self.before.shape, self.before.model) != (self.spec.shape, self.spec.model):
+            old, new = (layouts.get(name) for layouts in self._layouts)
             if old and new and old != new:
                 if len(values := resampling.resample(tensor, old, new)) != fresh.numel():
                     return None

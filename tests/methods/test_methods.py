@@ -9,9 +9,8 @@ from torch.utils._pytree import tree_leaves
 import jobs
 from t2i_dist.config import Sampling
 from t2i_dist.data.loader import Batch
-from t2i_dist.methods import METHODS
+from t2i_dist.methods import METHODS, samplers
 from t2i_dist.methods.base import Shape
-from t2i_dist.methods.samplers import adams_bashforth
 from t2i_dist.models.dcgan import Logits
 from t2i_dist.runs import recipes
 from t2i_dist.runs.model_file import ModelSpec
@@ -146,7 +145,8 @@ def test_the_flow_sampler_carries_noise_to_a_gaussian():
 
     noise = torch.linspace(-2, 2, 9)
     coarse, fine = (
-        (adams_bashforth(exact, noise, n) - mean - std * noise).abs().max() for n in (16, 64)
+        (samplers.adams_bashforth(exact, noise, n) - mean - std * noise).abs().max()
+        for n in (16, 64)
     )
     assert coarse < 0.02
     assert fine < coarse / 10  # second order
@@ -176,3 +176,12 @@ def test_discriminator_guidance_moves_samples_towards_what_it_calls_real():
         return float(method.sample(batch.text, batch.empty, batch.noise, sampling).mean())
 
     assert brightness(0) < brightness(1) < brightness(2)
+
+
+def test_guidance_moves_away_from_the_negative_and_from_the_weak_guess():
+    def guess(value):
+        return lambda x, time: torch.full_like(x, value)
+
+    sampling = Sampling(steps=10, guidance=3, guided_times=(0.3, 0.8), autoguidance=0.5)
+    denoise = samplers.guided(guess(1.0), guess(0.75), guess(0.5), sampling)
+    assert [float(denoise(torch.zeros(1), time)) for time in (0.5, 0.9)] == [1.75, 1.25]

@@ -64,3 +64,11 @@ def test_group_norm_with_an_offset_equals_torchs(groups):
 def test_group_norm_stays_exact_under_an_offset_that_dwarfs_the_map():
     x, offset = torch.randn(3, 4, 5, 5), torch.full((3, 4), 300.0)
     torch.testing.assert_close(OffsetNorm(2, 4)(x, offset), F.group_norm(x, 2), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attention_with_a_memo_reads_its_context_once(heads):
+    attention, context, memo = Attention(8, 12, heads), torch.randn(2, 5, 12), {}
+    first, second = torch.randn(2, 2, 3, 8)
+    assert torch.equal(attention(first, context, None, memo), attention(first, context))
+    assert torch.equal(attention(second, 0 * context, None, memo), attention(second, context))

@@ -62,8 +62,10 @@ def test_a_graph_that_fails_is_named_in_one_line_and_the_work_goes_on(null_gpu, 
     cases = {
         "sync": case("with_a_sync", "diffusion"),
         "images": case("with_other_images", "diffusion", "engine.graph=false"),
+        "collecting": case("collecting", "diffusion"),
     }
     found, output = on_null_gpu.run(null_gpu, cases, tmp_path)
+    assert found.pop("collecting") == [False, True]  # a collection would spoil a capture
     assert output.count("The CUDA graph failed, so steps run eagerly") == 1
     assert (output.count("Finished 3 steps"), output.count("as a CUDA graph")) == (2, 0)
     for [warning] in found.values():

@@ -19,12 +19,14 @@ from t2i_dist.runtime import world
 from t2i_dist.training import preflight
 from t2i_dist.training.trainer import Trainer
 
-PHOTOGRAPHS = [
-    *("model.spectral=true", "model.core_width=0", "model.attention=0"),
-    *("model.self_attention=1", "model.norm=true"),
-]
+RECIPES = {"drawings": "diffusion", "photographs": "diffusion", "dcgan": "dcgan"}
 LATE = {
-    "diffusion": ["model.finishing_share=0.5", "model.blocks=1", *PHOTOGRAPHS],
+    "drawings": ["model.finishing_share=0.5", "model.blocks=1", "model.weak_every=2"],
+    "photographs": [
+        *("model.spectral=true", "model.core_width=0", "model.attention=0", "model.norm=true"),
+        *("model.self_attention=1", "model.finishing_share=0", "model.weak_every=2"),
+        "sample.autoguidance=1",
+    ],
     "dcgan": [
         *("model.regression_share=0.4", "model.pixel_weight=1", "model.perceptual_weight=1"),
         *("model.perceived_side=32", "optim.muon_lr=0.01"),
@@ -34,11 +36,11 @@ LATE = {
 
 @pytest.fixture
 def settings(overrides, tmp_path):
-    """A tiny run whose discriminator joins half-way."""
+    """A tiny run with a second network, which trains in only some of the steps."""
 
-    def get(recipe, name, *extra):
-        own = ["preset=pictures", *LATE[recipe], *extra]
-        return overrides(recipe, tmp_path / name, *own, steps=4)
+    def get(kind, name, *extra):
+        own = ["preset=pictures", *LATE[kind], *extra]
+        return overrides(RECIPES[kind], tmp_path / name, *own, steps=4)
 
     return get
 
@@ -119,21 +121,24 @@ def test_minutes_become_steps_once(tiny_data, tmp_path, capsys):
         assert f"already finished its {steps} steps" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("recipe", "stage"), [("diffusion", 3), ("dcgan", 1)])
-def test_updates_equal_plain_pytorchs(recipe, stage, settings):
+@pytest.mark.parametrize(("kind", "stage"), [("drawings", 3), ("photographs", 3), ("dcgan", 1)])
+def test_updates_equal_plain_pytorchs(kind, stage, settings):
     with world.join() as ranks:
-        changes = settings(recipe, "run", f"engine.zero_stage={stage}")
+        changes = settings(kind, "run", f"engine.zero_stage={stage}")
         # At first, real and fake cancel in the gradient of a hinge loss's bias, so Adam follows the
         # sign of a rounding error there. A wrong gradient gives a gap near 1.
-        assert plain.largest_gap(recipe, changes, ranks) < 5e-2
+        assert plain.largest_gap(RECIPES[kind], changes, ranks) < 5e-2
 
 
-@pytest.mark.parametrize("recipe", LATE)
-def test_a_run_resumes_exactly_on_either_side_of_its_discriminators_start(
-    recipe, settings, stop_at, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("kind", "network", "updates"),
+    [("drawings", "discriminator", 2), ("photographs", "weak", 2), ("dcgan", "discriminator", 3)],
+)
+def test_a_run_resumes_exactly_on_either_side_of_its_second_networks_start(
+    kind, network, updates, settings, stop_at, tmp_path, monkeypatch
 ):
     def train(name):
-        return jobs.command("train", "--config", recipe, *settings(recipe, name))
+        return jobs.command("train", "--config", RECIPES[kind], *settings(kind, name))
 
     assert train("whole") == 0
     monkeypatch.setattr(presets, "FEWEST_STEPS", 1)  # so that this one also times its steps
@@ -142,10 +147,7 @@ def test_a_run_resumes_exactly_on_either_side_of_its_discriminators_start(
             assert train("run") != 0
     assert train("run") == 0
     jobs.assert_same_run(tmp_path / "run", tmp_path / "whole")
-    assert (
-        jobs.state(tmp_path / "run")["updates/discriminator"]
-        == {"diffusion": 2, "dcgan": 3}[recipe]
-    )
+    assert jobs.state(tmp_path / "run")[f"updates/{network}"] == updates
 
     monkeypatch.delattr(perception, "load")
     assert t2i_dist.load(tmp_path / "run").generate("1")[0].size == (28, 28)
@@ -153,8 +155,8 @@ def test_a_run_resumes_exactly_on_either_side_of_its_discriminators_start(
 
 
 def test_the_finishing_step_is_the_same_on_two_ranks_and_can_teach(settings, overrides, tmp_path):
-    assert jobs.command("train", *settings("diffusion", "one")) == 0
-    jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 2), *settings("diffusion", "two")]))
+    assert jobs.command("train", *settings("drawings", "one")) == 0
+    jobs.finish(jobs.start([*jobs.launcher("t2i_dist.train", 2), *settings("drawings", "two")]))
     one, two = (model_file.read(tmp_path / name).weights for name in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=0, atol=1e-3)
     assert one["denoiser.mark.vector"].abs().min() > 0
@@ -164,17 +166,31 @@ def test_the_finishing_step_is_the_same_on_two_ranks_and_can_teach(settings, ove
         assert np.ptp(t2i_dist.load(tmp_path / recipe).generate("1")[0]) > 0
 
 
+def test_the_weak_network_guides_and_follows_its_model_to_another_size(
+    settings, cards, trained, tmp_path, capsys
+):
+    assert jobs.command("train", *settings("photographs", "run")) == 0
+    pipeline = t2i_dist.load(tmp_path / "run")
+    usual, same, plainer = (pipeline.generate("1", autoguidance=w) for w in (None, 1, 0))
+    assert usual == same != plainer
+    with pytest.raises(UserError, match="no setting `autoguidance`"):
+        t2i_dist.load(trained("diffusion")).generate("1", autoguidance=1)
+    words = [f"start_from={tmp_path / 'run'}", f"data.dir={cards}", "train.steps=2"]
+    assert jobs.command("train", *words, f"run.dir={tmp_path / 'tuned'}") == 0
+    assert re.search(r"Resampled .*weak\.network", capsys.readouterr().out)
+
+
 def test_both_stages_are_replayed_as_graphs(null_gpu, settings, tmp_path):
-    cases = {r: ("whole_life", r, settings(r, r, "engine.graph=true")) for r in LATE}
+    cases = {k: ("whole_life", RECIPES[k], settings(k, k, "engine.graph=true")) for k in LATE}
     _, output = on_null_gpu.run(null_gpu, cases, tmp_path)
-    assert (output.count("as a CUDA graph"), output.count("failed")) == (4, 0)
+    assert (output.count("as a CUDA graph"), output.count("failed")) == (6, 0)
 
 
-@pytest.mark.parametrize("recipe", LATE)
-def test_no_loss_breaks_the_compilers_graph(recipe, settings, monkeypatch):
+@pytest.mark.parametrize("kind", LATE)
+def test_no_loss_breaks_the_compilers_graph(kind, settings, monkeypatch):
     whole = partial(torch.compile, backend="eager", fullgraph=True)
     monkeypatch.setattr(torch, "compile", whole)
     torch.compiler.reset()
-    config = recipes.resolve(recipe, settings(recipe, "run", "engine.compile=true"))
+    config = recipes.resolve(RECIPES[kind], settings(kind, "run", "engine.compile=true"))
     with world.join() as ranks:
         assert Trainer(config, preflight.check(config, 1), None, ranks).speed_up() is None

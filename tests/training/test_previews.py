@@ -65,3 +65,6 @@ def test_a_rising_held_out_loss_points_to_the_better_checkpoint(trained):
     assert epilogue.overfitting(config, {2: 0.5, 4: 0.4, 6: 0.41}) == []
     assert epilogue.overfitting(config, {2: 0.5, 4: 0.4, 6: 0.5})[0].endswith("step-00000004")
     assert "Fewer train.steps" in epilogue.overfitting(config, {3: 0.4, 6: 0.5})[0]
+    finishing = config.model_copy(update={"model": {"finishing_share": 0.2}})
+    assert epilogue.overfitting(finishing, {3: 0.4, 6: 0.5}) == []
+    assert epilogue.overfitting(finishing, {2: 0.3, 3: 0.4, 6: 0.5})
