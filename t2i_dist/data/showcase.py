@@ -99,7 +99,11 @@ def caption_distance(data: Prepared) -> float:
     return float(nearest / max(1, 2 * pixels.var(0).mean()))
 
 
+def has_own_captions(data: Prepared) -> bool:
+    """Whether most images have a caption that no other has."""
+    return data.shape.captioned and 2 * len(data.captions) > len(data.train) > 2
+
+
 def captions_fix_images(data: Prepared) -> bool:
-    """Whether most images have a caption of their own, which tells much of their pixels."""
-    own = data.shape.captioned and 2 * len(data.captions) > len(data.train) > 2
-    return own and caption_distance(data) < TELLING
+    """Whether the images' own captions tell much of their pixels."""
+    return has_own_captions(data) and caption_distance(data) < TELLING

@@ -9,9 +9,9 @@ from typing import Any, cast
 import torch
 
 from t2i_dist.config import Config
+from t2i_dist.data import showcase
 from t2i_dist.data.prepared import Prepared
 from t2i_dist.data.shape import Shape
-from t2i_dist.data.showcase import captions_fix_images, looks_like_digits, looks_like_photographs
 from t2i_dist.errors import UserError
 from t2i_dist.methods.autoencoding import Autoencoding
 from t2i_dist.methods.projected import cheap_side
@@ -20,9 +20,11 @@ from t2i_dist.runs import model_file
 type Settings = dict[str, Any]  # by dotted key
 
 # Memorising starts after a number of steps that grows in proportion to the set's size.
-MOST_EPOCHS = 80
+MOST_EPOCHS, MOST_REGRESSING_EPOCHS = 80, 50
 FEWEST_STEPS = 50
+FEW_FOR_A_GAN = 1500  # images; on fewer, a discriminator alone teaches it next to nothing
 BRIEF_MINUTES = 5  # on a CPU, a shorter run does better with a smaller network
+FOR_PICTURES = ("diffusion", "dcgan")
 TOKENS = {"transformer": 64, "transformer-256": 256}
 # Settings of the convolutional discriminator alone. Giving one asks for that discriminator.
 CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "group"}
@@ -87,8 +89,8 @@ def _photographs(usual: Settings, shape: Shape, on_gpu: bool, minutes: float | N
     }
 
 
-def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
-    """On frozen features. Captions that fix their images start by regression."""
+def _dcgan(shape: Shape, regresses: bool, on_gpu: bool) -> Settings:
+    """On frozen features. Where it `regresses`, it first learns each caption's image."""
     wider = 1 + on_gpu
     usual = {
         "model.projected": True,
@@ -125,10 +127,18 @@ def _dcgan(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
         "optim.decay": 0.6,
         "optim.ema": 0.03,
     }
-    return usual | (regressing if fixed else {})
+    return usual | (regressing if regresses else {})
 
 
-FOR_PICTURES = {"diffusion": _diffusion, "dcgan": _dcgan}
+def _for_pictures(config: Config, data: Prepared) -> Settings:
+    fixed, on_gpu = showcase.captions_fix_images(data), torch.cuda.is_available()
+    if config.origin == "dcgan":
+        few = len(data.train) < FEW_FOR_A_GAN and showcase.has_own_captions(data)
+        return _dcgan(data.shape, fixed or few, on_gpu)
+    usual = _diffusion(data.shape, fixed, on_gpu)
+    if fixed or not showcase.looks_like_photographs(data):
+        return usual
+    return _photographs(usual, data.shape, on_gpu, config.train.minutes)
 
 
 def _transformer(config: Config, data: Prepared) -> Settings:
@@ -181,16 +191,12 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         own = any(f"model.{name}" in given for name in CONVOLUTIONAL)
         own |= config.model.get("backbone", "unet") != "unet"
         own |= config.method not in ("flow", "gan")
-        preset = "digits" if own or looks_like_digits(data) else "pictures"
-    found = {}
-    if preset == "pictures":
-        fixed, on_gpu = captions_fix_images(data), torch.cuda.is_available()
-        found = FOR_PICTURES[config.origin](data.shape, fixed, on_gpu)
-        if config.origin == "diffusion" and not fixed and looks_like_photographs(data):
-            found = _photographs(found, data.shape, on_gpu, config.train.minutes)
+        preset = "digits" if own or showcase.looks_like_digits(data) else "pictures"
+    found = _for_pictures(config, data) if preset == "pictures" else {}
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)
-    most = max(FEWEST_STEPS, MOST_EPOCHS * len(data.train) // batch)
+    epochs = MOST_REGRESSING_EPOCHS if "model.regression_share" in found else MOST_EPOCHS
+    most = max(FEWEST_STEPS, epochs * len(data.train) // batch)
     steps = min(most, found.get("train.steps", config.train.steps))
     return found | {"preset": preset, "train.steps": steps}

@@ -81,8 +81,10 @@ def test_photographs_get_the_linear_denoiser_and_drawings_do_not(cards, tmp_path
 
 
 @pytest.mark.parametrize("telling", [True, False])
-def test_a_gan_regresses_only_on_captions_that_fix_their_images(telling, cards, tmp_path):
-    """Otherwise it would learn the mean of each caption's images."""
+def test_a_gan_regresses_on_own_captions_that_are_few_or_fix_their_images(
+    telling, cards, tmp_path, monkeypatch
+):
+    """On shared captions it would learn the mean of their images."""
     colours, random = ["red", "green", "blue", "yellow"], np.random.default_rng(0)
     for number in range(40):
         named = colours[number % 4]
@@ -91,9 +93,14 @@ def test_a_gan_regresses_only_on_captions_that_fix_their_images(telling, cards, 
         image.save(tmp_path / f"{number}.png")
         (tmp_path / f"{number}.txt").write_text(f"a {named} square, {named} all over, no. {number}")
     assert jobs.command("prepare", tmp_path, "--out", tmp_path / "set") == 0
-    for data, regresses in [(tmp_path / "set", telling), (cards, False)]:
+
+    def regresses(data):
         config = recipes.resolve("dcgan", [f"data.dir={data}", "run.dir=nowhere"])
-        assert bool(config.model["regression_share"]) == regresses
+        return bool(config.model["regression_share"])
+
+    assert regresses(tmp_path / "set") and not regresses(cards)
+    monkeypatch.setattr(presets, "FEW_FOR_A_GAN", 0)
+    assert regresses(tmp_path / "set") == telling
 
 
 def test_a_small_set_gets_a_short_run(tiny_data):
