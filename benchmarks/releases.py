@@ -21,14 +21,18 @@ FIRST_RELEASE = "89b17c8"
 ROOT, CHECKOUT = (RUNS / "releases").resolve(), Path(__file__).resolve().parents[1]
 
 
-def short_captions(folder: Path, count: int = 11_000) -> list[object]:
-    """Each is three to eight random words, so hardly any two begin alike."""
+def random_captions(count: int, fewest: int, most: int) -> list[str]:
+    """Of random words, so that few begin alike."""
     text = Path(__file__).with_name("unseen_phrasings.txt").read_text()
     words, draw = sorted(set(filter(str.isalpha, text.split()))), random.Random(0)
+    return [" ".join(draw.choices(words, k=draw.randint(fewest, most))) for _ in range(count)]
+
+
+def short_captions(folder: Path) -> list[object]:
+    pixels = random.Random(0).randbytes
     with (folder / "metadata.jsonl").open("w") as table:
-        for number in range(count):
-            Image.frombytes("RGB", (16, 16), draw.randbytes(768)).save(folder / f"{number}.png")
-            caption = " ".join(draw.choices(words, k=draw.randint(3, 8)))
+        for number, caption in enumerate(random_captions(11_000, 3, 8)):
+            Image.frombytes("RGB", (16, 16), pixels(768)).save(folder / f"{number}.png")
             print(json.dumps({"file_name": f"{number}.png", "text": caption}), file=table)
     return [folder]
 

@@ -1,11 +1,11 @@
-"""Encoding captions, beside open_clip's `encode_text`. Tokenising is timed too."""
+"""Encoding captions, beside open_clip's `encode_text`. Both are in fp32, with tokenising."""
 
 import numpy as np
 import open_clip
 import torch
 
+from benchmarks.releases import random_captions
 from benchmarks.timing import rates
-from t2i_dist.data.phrasings import phrasings
 from t2i_dist.runtime import hardware
 from t2i_dist.text.clip import Clip
 
@@ -14,8 +14,8 @@ if __name__ == "__main__":
     device = hardware.default_device()
     encoder = Clip(device)
     model = open_clip.create_model("ViT-B-32-quickgelu", "openai", device=device).eval()
-    short = phrasings("7", 10)[: 128 if device.type == "cpu" else None]
-    long = [" ".join(short[n : n + 7]) for n in range(len(short) // 4)]
+    count = 128 if device.type == "cpu" else 2048
+    short, long = random_captions(count, 3, 8), random_captions(count // 4, 30, 60)
     for name, captions in [("Short", short), ("Long", long)]:
         found = {}
 

@@ -121,7 +121,7 @@ def serve(recipe: str, kind: str, line: Connection) -> None:
     with ExitStack() as stack, suppress(EOFError):
         step = our_step(recipe, stack) if kind == OURS else plain_step(recipe, kind)
         size, numbers = recipes.resolve(recipe).train.batch_size, count(1)
-        steps = 1 if kind == AUTOCAST and not HAS_BF16 else max(1, IMAGES_A_ROUND // size)
+        steps = max(1, IMAGES_A_ROUND // size)
         while line.recv():
             for _ in range(steps):
                 step(next(numbers))
@@ -154,7 +154,6 @@ def compare(recipe: str, kinds: list[str], rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=["paper-diffusion", "paper-dcgan"])
-    parser.add_argument("--emulate", action="store_true", help="race the bf16 peer without bf16")
     options = parser.parse_args()
     prepared_mnist()
     side = 2048 if DEVICE.type == "cpu" else 8192
@@ -166,7 +165,4 @@ if __name__ == "__main__":
 
     rates("The machine's matrix rate, GFLOP/s", {str(matrix.dtype): multiply})
     for name in options.recipes:
-        if options.emulate:
-            compare(name, [OURS, AUTOCAST], 2)
-        else:
-            compare(name, [OURS, EAGER, *[AUTOCAST] * HAS_BF16, BARE], 5)
+        compare(name, [OURS, EAGER, *[AUTOCAST] * HAS_BF16, BARE], 5)

@@ -22,6 +22,7 @@ from t2i_dist.data import order, prepared, sharding
 from t2i_dist.data.images import Frame, conform
 from t2i_dist.data.loader import Loader
 from t2i_dist.data.prepared import Prepared
+from t2i_dist.text.clip import Clip
 
 CPU = torch.device("cpu")
 BUCKETS = ["--size", 32, "--fit", "buckets", "--test-share", 0.2]
@@ -145,7 +146,7 @@ def test_only_the_transformer_takes_buckets_and_draws_other_sizes(
 
 
 def test_features_that_do_not_fit_stop_the_job_and_can_be_left_to_training(
-    bucket_data, photo_tars, tmp_path, monkeypatch, capsys
+    photo_tars, tmp_path, monkeypatch, capsys
 ):
     words = ["prepare", photo_tars, "--out", tmp_path / "live", *BUCKETS, "--in-place"]
     with monkeypatch.context() as patch:
@@ -155,5 +156,7 @@ def test_features_that_do_not_fit_stop_the_job_and_can_be_left_to_training(
         assert jobs.command(*words, "--features", "live") == 0
     assert not (tmp_path / "live/text/features.bin").exists()
     live = jobs.train("transformer", tmp_path / "live", tmp_path / "a", steps=3)
-    stored = jobs.train("transformer", bucket_data, tmp_path / "b", steps=3)
+    monkeypatch.setattr(Clip, "bears_bf16", False)  # live features are made in fp32
+    assert jobs.command("prepare", photo_tars, "--out", tmp_path / "stored", *words[4:]) == 0
+    stored = jobs.train("transformer", tmp_path / "stored", tmp_path / "b", steps=3)
     jobs.assert_same_run(live, stored, tolerance=5e-3)

@@ -2,6 +2,7 @@ import re
 import shutil
 import signal
 import sys
+import threading
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import jobs
 from t2i_dist.training import state
+from t2i_dist.training.saving import Saver
 from t2i_dist.training.trainer import Trainer
 
 STEPS = 9
@@ -209,3 +211,19 @@ def test_the_exit_status_names_the_signal(overrides, tmp_path):
     line = [sys.executable, "-m", "faults", *overrides("diffusion", tmp_path)]
     jobs.finish(jobs.start(line, FAULT="USR2 step=1 rank=0"), 128 + signal.SIGUSR2)
     assert [path.name for path in jobs.checkpoints(tmp_path)] == ["step-00000001"]
+
+
+def test_no_thread_outlives_a_save(tiny_data, tmp_path, monkeypatch):
+    """Its idle OpenMP team would halve a CPU's speed."""
+    lingering, wait = [], Saver.wait
+
+    def watched(saver):
+        wait(saver)
+        for thread in threading.enumerate():
+            if thread.name.startswith("saving"):
+                thread.join(30)
+                lingering.append(thread.is_alive())
+
+    monkeypatch.setattr(Saver, "wait", watched)
+    jobs.train("diffusion", tiny_data, tmp_path, "checkpoint.every=2")
+    assert len(jobs.checkpoints(tmp_path)) == 3 and not any(lingering)
