@@ -38,14 +38,14 @@ def short_captions(folder: Path) -> list[object]:
 
 
 def tiny_images(folder: Path, copies: int = 30) -> list[object]:
-    """300,000 digits in IDX files, with one caption for all, so that CLIP has nothing to do."""
+    """300,000 digits in IDX files, with one label for all, so that CLIP has little to do."""
     digits = np.stack([record.image for record in islice(open_source(MNIST).records(), 10_000)])
     images = np.tile(digits, (copies, 1, 1))
     images[:, 0, 0] = np.arange(copies).repeat(len(digits))  # or `prepare` would merge the copies
     for name, values in [("images-idx3", images), ("labels-idx1", images[:, 0, 1])]:
         header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
         (folder / f"train-{name}-ubyte").write_bytes(header + values.tobytes())
-    return [folder, "--caption", "a digit"]
+    return [folder]
 
 
 SOURCES = {"captions": short_captions, "images": tiny_images}

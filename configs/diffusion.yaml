@@ -14,6 +14,6 @@ optim:
   ema: 0.1
 sample:
   steps: 16
-  guidance: 2.1
+  guidance: 1.95
   temperature: 1.04
   guided_times: [0.53, 0.84]

@@ -78,14 +78,14 @@ def _photographs(usual: Settings, shape: Shape, on_gpu: bool, minutes: float | N
         "model.norm": on_gpu,
         "model.time_mean": round(usual["model.time_mean"] - 0.5, 2),
         "model.finishing_share": 0.0,
-        "model.weak_every": 8,
+        "model.weak_every": 0 if brief else 8,  # in a brief run it would learn too little
         "train.steps": 40_000 if on_gpu else 9000,
         "train.batch_size": 128 if on_gpu else 24 if brief else 32,
         "optim.decay": 0.6,
-        "sample.guidance": 2.0 if on_gpu else 4.0,
-        "sample.autoguidance": 0.75,
+        "sample.guidance": 2.0 if on_gpu else 5.0 if brief else 4.0,
+        "sample.autoguidance": 0.0 if brief else 0.75,
         "sample.guided_times": [0.3, 0.8],
-        "sample.temperature": 1.0,
+        "sample.temperature": 1.04 if brief else 1.0,
     }
 
 

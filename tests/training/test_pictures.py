@@ -77,7 +77,7 @@ def test_photographs_get_the_linear_denoiser_and_drawings_do_not(cards, tmp_path
     usual, brief = model(grainy.folder), model(grainy.folder, "train.minutes=1")
     assert usual["spectral"] and brief["spectral"] and not model(cards)["spectral"]
     assert not usual["finishing_share"]
-    assert brief["width"] < usual["width"]
+    assert brief["width"] < usual["width"] and usual["weak_every"] > brief["weak_every"] == 0
 
 
 @pytest.mark.parametrize("telling", [True, False])
