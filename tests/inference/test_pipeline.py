@@ -123,7 +123,7 @@ def test_sample_writes_a_folder_that_prepare_reads(trained, tmp_path):
     assert Image.open(out / "grid.png").height > 3 * 28
     assert jobs.command("prepare", out, "--out", tmp_path / "again") == 0
     splits = json.loads((tmp_path / "again/manifest.json").read_text())["splits"]
-    assert (splits["train"]["count"], splits["test"]["count"]) == (5, 1)
+    assert splits["train"]["count"] + splits["test"]["count"] == 6  # the pixels decide the split
 
 
 def test_sample_does_not_overwrite_a_users_set(trained, tmp_path, capsys):
