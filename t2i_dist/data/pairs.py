@@ -81,7 +81,7 @@ def _write(pairs: Iterable[Pair], path: Path) -> str:
             for suffix, content in members.items():
                 writer.add(f"{number:09d}.{suffix}", content)
             bar.update()
-        if not (writer.size or writer.waiting):
+        if not writer.size:
             raise UserError("The source gave no (image, caption). An iterator can be used once.")
         return writer.finish()["sha256"]
 

@@ -27,15 +27,19 @@ class ShardWriter:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-        self.file, self.digest, self.size = path.open("wb"), hashlib.sha256(), 0
+        self.file, self.digest, self.written = path.open("wb"), hashlib.sha256(), 0
         self.waiting = bytearray()
+
+    @property
+    def size(self) -> int:
+        return self.written + len(self.waiting)
 
     def add(self, name: str, content: bytes) -> int:
         """Returns the content's offset. The name is ASCII, and under 100 characters."""
         encoded, size, waiting = name.encode(), len(content), self.waiting
         waiting += encoded.ljust(100, b"\0")
         waiting += _after_name(size, sum(encoded))
-        offset = self.size + len(waiting)
+        offset = self.size
         waiting += content
         waiting += bytes(-size % BLOCK)
         if len(waiting) > BYTES_A_WRITE:
@@ -55,5 +59,5 @@ class ShardWriter:
     def _write(self) -> None:
         self.file.write(self.waiting)
         self.digest.update(self.waiting)
-        self.size += len(self.waiting)
+        self.written += len(self.waiting)
         self.waiting.clear()

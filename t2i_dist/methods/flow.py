@@ -132,8 +132,9 @@ class Flow(Method):
 
     def calibrate(self, batch: Batch) -> None:
         super().calibrate(batch)
-        for module in (self.denoiser, *filter(None, [self.weak])):
-            cast(Backbone, module.network).calibrate(batch.images)
+        self.backbone.calibrate(batch.images)
+        if self.weak:
+            cast(Backbone, self.weak.network).calibrate(batch.images)
         if self.discriminator:
             self.discriminator.calibrate(batch.images)
 

@@ -34,7 +34,7 @@ class AdversarySettings(Section):
 
 class ProjectedSettings(AdversarySettings):
     perceived_side: Annotated[int, Field(ge=16, le=512)] = 64  # at which the ResNet sees an image
-    # How many of its stages are judged. The fourth knows objects, and costs a fifth more time.
+    # How many of its stages are judged. The fourth knows whole objects.
     perceived_stages: Annotated[int, Field(ge=1, le=4)] = 3
     # The generator's images must lie as far from each other as real ones, or its modes collapse.
     spacing_weight: Weight = 20.0

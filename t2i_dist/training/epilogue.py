@@ -26,7 +26,7 @@ def overfitting(config: Config, held_out: Mapping[int, float]) -> list[str]:
     held_out = {step: loss for step, loss in held_out.items() if step <= plain}
     steps = max(held_out, default=last)
     best = min(held_out, key=held_out.__getitem__, default=steps)
-    if steps not in held_out or held_out[steps] <= OVERFIT * held_out[best]:
+    if not held_out or held_out[steps] <= OVERFIT * held_out[best]:
         return []
     cure = "Fewer train.steps may give a better model."
     if _checkpoint(folder, best).is_dir():
