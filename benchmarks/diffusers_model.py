@@ -96,7 +96,7 @@ class Peer:
         return accelerated.train(self.unet, self._loss, batches, self.tuning.lr, seconds)
 
     @torch.no_grad()
-    def sample(self, rows: np.ndarray, guidance: float) -> Tensor:
+    def sample(self, rows: np.ndarray, guidance: float, steps: int = SAMPLING_STEPS) -> Tensor:
         """uint8 [B, H, W, C], for the captions of these test images."""
         test, shape = self.data.test, self.data.shape
         captions = np.concatenate([test.first_captions(rows), np.full(len(rows), EMPTY_CAPTION)])
@@ -104,7 +104,7 @@ class Peer:
         labels = np.concatenate([test.samples["label"][rows], np.full(len(rows), NO_LABEL)])
         asked = text, torch.from_numpy(labels).to(self.device)
         solver = DPMSolverMultistepScheduler.from_config(NOISING.config)
-        solver.set_timesteps(SAMPLING_STEPS)
+        solver.set_timesteps(steps)
         x = torch.randn(len(rows), shape.channels, *shape.sides, device=self.device)
         for moment in solver.timesteps:
             with hardware.autocast(self.device, hardware.uses_bf16("auto", self.device)):
@@ -118,13 +118,13 @@ class Sampled:
 
     captioned = True
 
-    def __init__(self, peer: Peer, guidance: float, count: int) -> None:
-        self.peer, self.guidance, self.count = peer, guidance, count
+    def __init__(self, peer: Peer, guidance: float, steps: int, count: int) -> None:
+        self.peer, self.guidance, self.steps, self.count = peer, guidance, steps, count
         self.batch_size, self.rows = peer.batch_size, asked_rows(peer.data, count)
         self.labels = peer.data.test.samples["label"][self.rows]
 
     def pixels(self, rows: np.ndarray) -> Tensor:
-        return self.peer.sample(self.rows[rows], self.guidance)
+        return self.peer.sample(self.rows[rows], self.guidance, self.steps)
 
     def captions(self, rows: np.ndarray) -> list[str]:
         return self.peer.data.strings(self.peer.data.test.first_captions(self.rows[rows]))

@@ -1,19 +1,26 @@
 """Quality against training time on a prepared set: `diffusion` beside a diffusers U-Net.
 
 Each point is a run of its own, whose schedule ends on time. The peer is trained with each of its
-tunings and sampled with each guidance, and its curve takes the best at each time.
+tunings and sampled with each guidance, and its curve takes the best at each time. Each side's
+longest run is also sampled in fewer steps, which compares their speed at equal quality.
 """
 
 import argparse
 import shutil
+import time
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
-from benchmarks.diffusers_model import Peer, Sampled, Tuning
+import numpy as np
+import torch
+
+import t2i_dist
+from benchmarks.diffusers_model import SAMPLING_STEPS, Peer, Sampled, Tuning
 from benchmarks.timing import RUNS, command
 from t2i_dist.data.prepared import Prepared
-from t2i_dist.evaluation import evaluator, job, verdict
+from t2i_dist.evaluation import evaluator, verdict
+from t2i_dist.evaluation.subjects import Generated, Subject
 from t2i_dist.report import charts
 from t2i_dist.runtime import hardware
 from t2i_dist.runtime.world import World
@@ -26,12 +33,24 @@ def parse_tuning(text: str) -> Tuning:
     return Tuning(int(width), int(batch), float(lr))
 
 
+def images_a_second(subject: Subject) -> float:
+    """The best of a few batches, after those that a GPU spends on capturing a graph."""
+    rows, seconds = np.arange(min(subject.count, subject.batch_size)), []
+    for _ in range(10 if torch.cuda.is_available() else 3):
+        began = time.perf_counter()
+        subject.pixels(rows).cpu()
+        seconds.append(time.perf_counter() - began)
+    return len(rows) / min(seconds)
+
+
 def race(options: argparse.Namespace, world: World) -> None:
     data, curves = Prepared(options.set), defaultdict(dict)
     asked = evaluator.Options(["kid", "recall", "match" if data.shape.captioned else "accuracy"])
 
-    def note(rival: str, detail: str, seconds: float, scores: dict[str, evaluator.Score]) -> None:
-        cells = (verdict.number(name, scores[name]["mean"]) for name in asked.metrics)
+    def note(rival: str, detail: str, seconds: float, subject: Subject) -> None:
+        scores = evaluator.evaluate(subject, data, asked, world)
+        cells = [verdict.number(name, scores[name]["mean"]) for name in asked.metrics]
+        cells += [f"{images_a_second(subject):,.0f} images/s"]
         print(f"| {rival} | {detail} | {seconds:.0f} s | {' | '.join(cells)} |", flush=True)
         kid = 1000 * scores["kid"]["mean"]
         curves[rival][seconds] = min(kid, curves[rival].get(seconds, kid))
@@ -40,19 +59,19 @@ def race(options: argparse.Namespace, world: World) -> None:
         shutil.rmtree(run := ROOT / f"{options.set.name}-{minutes:g}", ignore_errors=True)
         settings = f"data.dir={options.set}", f"run.dir={run}", f"train.minutes={minutes}"
         done = command("train", *settings, "run.seed=1")
-        scores = job.score(job.Request(run, count=options.count, options=asked), world)
-        note("t2i-dist", f"{done.seconds:.0f} s in all", done.training_seconds, scores)
+        pipeline = t2i_dist.load(run)
+        for steps in [None, *options.steps * (minutes == max(options.ours))]:
+            sampling = pipeline.sampling({"steps": steps})
+            detail = f"{done.seconds:.0f} s in all, sampled in {sampling.steps}"
+            subject = Generated(pipeline, data, options.count, sampling)
+            note("t2i-dist", detail, done.training_seconds, subject)
     for minutes, tuning in product(options.theirs, options.tunings):
         peer = Peer(data, tuning)
-        steps = peer.train(60 * minutes)
-        for guidance in options.guidance:
-            scores = evaluator.evaluate(Sampled(peer, guidance, options.count), data, asked, world)
-            note(
-                "diffusers",
-                f"{tuning}, {steps:,} steps, guidance {guidance:g}",
-                60 * minutes,
-                scores,
-            )
+        taken = peer.train(60 * minutes)
+        counts = [SAMPLING_STEPS, *options.steps * (minutes == max(options.theirs))]
+        for guidance, steps in product(options.guidance, counts):
+            detail = f"{tuning}, {taken:,} steps, guidance {guidance:g}, sampled in {steps}"
+            note("diffusers", detail, 60 * minutes, Sampled(peer, guidance, steps, options.count))
     lines = {rival: sorted(points.items()) for rival, points in curves.items()}
     ROOT.mkdir(parents=True, exist_ok=True)
     out = ROOT / f"{options.set.name}.svg"
@@ -69,6 +88,7 @@ if __name__ == "__main__":
         "--tunings", nargs="+", type=parse_tuning, default=[Tuning()], metavar="WIDTH,BATCH,RATE"
     )
     parser.add_argument("--guidance", nargs="+", type=float, default=[2, 3.5])
+    parser.add_argument("--steps", nargs="*", type=int, default=[4], help="of the sampler")
     parser.add_argument("--count", type=int, default=1000)
     hardware.tune()
     race(parser.parse_args(), World(hardware.default_device()))

@@ -1,5 +1,6 @@
 """Two CPU ranks of one thread each against one, with a recipe's whole batch on every rank."""
 
+import argparse
 import os
 import shutil
 
@@ -9,7 +10,7 @@ from t2i_dist.runs import recipes
 
 RUN = RUNS / "ranks"
 STEPS_A_ROUND = {"diffusion": 25, "dcgan": 40, "paper-diffusion": 1, "paper-dcgan": 10}
-ROUNDS = 5
+ROUNDS, TURNS = 3, 3  # rounds in a command, and commands for each side
 
 
 def logged_rates(recipe: str, ranks: int) -> list[float]:
@@ -23,7 +24,12 @@ def logged_rates(recipe: str, ranks: int) -> list[float]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=["diffusion", "dcgan"])
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    for name in STEPS_A_ROUND:
-        found = {"two ranks": logged_rates(name, 2), "one rank": logged_rates(name, 1)}
+    for name in parser.parse_args().recipes:
+        found: dict[str, list[float]] = {"two ranks": [], "one rank": []}
+        for _ in range(TURNS):
+            found["two ranks"] += logged_rates(name, 2)
+            found["one rank"] += logged_rates(name, 1)
         show_rates(f"{name}, training images/s", found)

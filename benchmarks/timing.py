@@ -15,10 +15,7 @@ RUNS = Path("runs/benchmarks")
 
 
 def rates(
-    title: str,
-    rivals: Mapping[str, Callable[[], float]],
-    rounds: int = 5,
-    against_first: bool = False,
+    title: str, rivals: Mapping[str, Callable[[], float]], rounds: int = 5
 ) -> dict[str, float]:
     """Each rival does some work and returns how much. One round warms up."""
     found: dict[str, list[float]] = {name: [] for name in rivals}
@@ -27,18 +24,16 @@ def rates(
             time.sleep(0.3)  # the last rival's workers may still be fetching ahead
             began = time.perf_counter()
             found[name].append(work() / (time.perf_counter() - began))
-    return show_rates(title, {name: values[1:] for name, values in found.items()}, against_first)
+    return show_rates(title, {name: values[1:] for name, values in found.items()})
 
 
-def show_rates(
-    title: str, found: Mapping[str, list[float]], against_first: bool = False
-) -> dict[str, float]:
-    """The first is ours, or with `against_first` the peer that all others are set against."""
+def show_rates(title: str, found: Mapping[str, list[float]]) -> dict[str, float]:
+    """The first is set against each of the others."""
     medians = {name: median(values) for name, values in found.items()}
     print(title)
     for place, (name, values) in enumerate(found.items()):
         lead = next(iter(medians.values())) / medians[name]
-        ratio = f"  we are {1 / lead if against_first else lead:.2f}×" * bool(place)
+        ratio = f"  the first is {lead:.2f}×" * bool(place)
         spread = f"{min(values):,.1f} to {max(values):,.1f}"
         print(f"  {name:<44}{medians[name]:>12,.1f}  ({spread}){ratio}", flush=True)
     return medians

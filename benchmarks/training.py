@@ -1,8 +1,7 @@
 """Training images/s of the paper's recipes, beside the same networks in plain PyTorch loops.
 
-The peers share our networks, and so already have their channels-last weights; the eager ones run
-them on torch's stock operations. Each rival runs in a process of its own, since the allocator's
-settings are a process's, and they take turns.
+The peers share our networks, their channels-last weights and our allocator settings; the eager ones
+run on torch's stock operations. Each rival has a process of its own, and they take turns.
 """
 
 import argparse
@@ -84,8 +83,8 @@ def plain_step(recipe: str, kind: str) -> Step:
     }
     optimizers = [torch.optim.AdamW(network.parameters(), **settings) for network in networks]
     names = Text.pad(data.features(showcase(data)[0])).to(DEVICE)
+    hardware.tune()
     if resident:
-        hardware.tune()
         pixels = torch.from_numpy(data.train.images(np.arange(len(data.train)))).to(DEVICE)
         classes = torch.from_numpy(data.train.samples["label"].astype(np.int64)).to(DEVICE)
         for network in networks if bare else ():

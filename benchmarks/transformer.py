@@ -1,11 +1,13 @@
 """The `transformer` recipe's network beside diffusers' class, with the same weights.
 
-Each makes a forward and a backward pass on 16×16 latents with 16 text tokens, uncompiled.
+Each makes a forward and a backward pass on 16×16 latents with 16 text tokens, uncompiled. Then
+each samples with guidance, in the same Euler steps. The peer's loop is its pipeline's.
 """
 
 from collections.abc import Callable
 
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 
 from benchmarks.timing import rates
 from t2i_dist.data.shape import Shape
@@ -13,6 +15,7 @@ from t2i_dist.methods.flow import Flow
 from t2i_dist.models import prx
 from t2i_dist.runs import recipes
 from t2i_dist.runtime import hardware
+from t2i_dist.seeds import ImageNoise
 from t2i_dist.text.base import TextSpec
 from t2i_dist.text.features import Text
 
@@ -43,4 +46,28 @@ if __name__ == "__main__":
         "t2i-dist": lambda: ours.denoiser(noisy, time, ours.condition(text)),
         "diffusers": lambda: theirs(noisy, time, text.tokens.float(), text.mask).sample,
     }
-    rates("Images/s", {name: passes(forward) for name, forward in rivals.items()}, rounds=3)
+    rates("Training images/s", {name: passes(forward) for name, forward in rivals.items()}, 3)
+
+    sampling = recipes.resolve("transformer").sample
+    empty = Text(features[:1, :2], text.mask[:1, :1].cpu()).to(device)
+
+    def sample_theirs() -> torch.Tensor:
+        scheduler, x = FlowMatchEulerDiscreteScheduler(), torch.randn_like(noisy)
+        scheduler.set_timesteps(sampling.steps, device)
+        tokens, mask = text.tokens.float().repeat(2, 1, 1), text.mask.repeat(2, 1)
+        for moment in scheduler.timesteps:
+            both = theirs(x.repeat(2, 1, 1, 1), moment.view(1) / 1000, tokens, mask).sample
+            x = scheduler.step(torch.lerp(*both.chunk(2), sampling.guidance), moment, x).prev_sample
+        return x
+
+    def samples(draw: Callable[[], torch.Tensor]) -> Callable[[], int]:
+        def work() -> int:
+            with torch.no_grad(), hardware.autocast(device, hardware.uses_bf16("auto", device)):
+                return len(draw().cpu())
+
+        return work
+
+    noise = ImageNoise(list(range(BATCH)), device)
+    rivals = {"t2i-dist": lambda: ours.sample(text, empty, noise, sampling)}
+    rivals["diffusers"] = sample_theirs
+    rates("Samples/s", {name: samples(draw) for name, draw in rivals.items()}, 3)

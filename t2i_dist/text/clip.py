@@ -1,18 +1,18 @@
-"""OpenAI's CLIP ViT-B/32, built by open_clip, one tower at a time.
+"""OpenAI's CLIP ViT-B/32, one tower at a time.
 
-open_clip takes seconds to import, so only building a tower does that.
+open_clip's models take seconds to import, so the text tower runs on the bare weights.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from t2i_dist.runtime import weights
+from t2i_dist.runtime import imports, weights
 from t2i_dist.text.base import TextEncoder, TextSpec
 from t2i_dist.text.features import Features
 from t2i_dist.text.tree import Tree, batches
@@ -20,17 +20,16 @@ from t2i_dist.text.tree import Tree, batches
 # Token features are read half-way up the tower's 12 blocks. Higher up, a token's own identity fades
 # into its context, and a "7" in a new sentence is no longer recognised. The pooled vector, from the
 # top, supplies the meaning of the whole.
-TOKEN_BLOCK = 6
+TOKEN_BLOCK, BLOCKS, HEADS = 6, 12, 8
 CLIP = TextSpec(f"ViT-B-32-quickgelu/openai/block-{TOKEN_BLOCK}", 512, 77, True, start_marks=1)
 QUICK_GELU = 1.702  # it is x · sigmoid(1.702 x), or silu(1.702 x) / 1.702
 
 
-def _load(tower: nn.Module, prefix: str, device: torch.device) -> Any:
-    """Give a tower on the meta device its weights, and leave the other tower's on disk."""
+def _read(device: torch.device, visual: bool) -> dict[str, Tensor]:
+    """One tower's weights. The other's stay on disk."""
     with safe_open(weights.CLIP.path(), "pt") as file:
-        state = {name: file.get_tensor(prefix + name).float() for name in tower.state_dict()}
-    tower.load_state_dict(state, assign=True)
-    return tower.requires_grad_(False).eval().to(device)
+        names = [name for name in file.keys() if name.startswith("visual.") == visual]  # noqa: SIM118
+        return {n.removeprefix("visual."): file.get_tensor(n).to(device).float() for n in names}
 
 
 def image_tower(device: torch.device) -> nn.Module:
@@ -40,24 +39,16 @@ def image_tower(device: torch.device) -> nn.Module:
 
     with torch.device("meta"):
         tower = VisionTransformer(224, 32, 768, 12, 12, 4.0, output_dim=512, act_layer=QuickGELU)
-    return _load(tower, "visual.", device)
+    tower.load_state_dict(_read(device, visual=True), assign=True)
+    return tower.requires_grad_(False).eval()
 
 
-def _attend(attention: Any, x: Tensor, tree: Tree) -> Tensor:
-    """Causal self-attention along each caption's path, from nodes [N, 512] to nodes."""
-    projected = F.linear(x, attention.in_proj_weight, attention.in_proj_bias)
-    heads = F.embedding(tree.paths, projected).unflatten(2, (3, attention.num_heads, -1))
-    query, key, value = heads.permute(2, 0, 3, 1, 4)
-    mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+def _attend(projected: Tensor, tree: Tree) -> Tensor:
+    """Causal self-attention along each caption's path, from nodes [N, 3 · 512] to nodes."""
+    heads = F.embedding(tree.paths, projected.float()).unflatten(2, (3, HEADS, -1))
+    with torch.autocast(heads.device.type, enabled=False):  # on short paths, bf16 is slower
+        mixed = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4), is_causal=True)
     return mixed[tree.owners, :, tree.depths].flatten(1)
-
-
-def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
-    """With the activation's constant in the two products, so that it makes one pass in place."""
-    first, second = mlp.c_fc, mlp.c_proj
-    hidden = torch.addmm(first.bias, x, first.weight.T, beta=QUICK_GELU, alpha=QUICK_GELU)
-    hidden = F.silu(hidden, inplace=True)
-    return torch.addmm(second.bias, hidden, second.weight.T, alpha=1 / QUICK_GELU)
 
 
 class Clip(TextEncoder):
@@ -68,16 +59,25 @@ class Clip(TextEncoder):
         return weights.CLIP.path()
 
     def __init__(self, device: torch.device) -> None:
-        from open_clip import SimpleTokenizer
-        from open_clip.layers import QuickGELU
-        from open_clip.transformer import TextTransformer
-
         super().__init__(device)
-        with torch.device("meta"):
-            tower = TextTransformer(act_layer=QuickGELU)
-        tower.attn_mask = None  # not among the weights
-        self.tower = _load(tower, "", device)
-        self.tokenizer = SimpleTokenizer()
+        self.tokenizer = imports.part("open_clip.tokenizer").SimpleTokenizer()
+        self.weights = _read(device, visual=False)
+        for name, weight in self.weights.items():  # so that the activation is one pass, in place
+            if ".c_fc." in name or name.endswith(".c_proj.weight"):
+                self.weights[name] = weight * QUICK_GELU ** (1 if ".c_fc." in name else -1)
+
+    @cached_property
+    def narrow(self) -> dict[str, Tensor]:
+        """In bf16, or autocast would convert them in every call."""
+        return {name: w.bfloat16() for name, w in self.weights.items() if ".resblocks." in name}
+
+    def _linear(self, x: Tensor, name: str) -> Tensor:
+        own = self.narrow if torch.is_autocast_enabled(self.device.type) else self.weights
+        return F.linear(x, own[f"{name}weight"], own[f"{name}bias"])
+
+    def _norm(self, x: Tensor, name: str) -> Tensor:
+        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        return F.layer_norm(x, weight.shape, weight, bias)
 
     def tokenize(self, caption: str) -> tuple[list[int], bool]:
         words = self.tokenizer.encode(caption)
@@ -95,16 +95,19 @@ class Clip(TextEncoder):
 
     def _run(self, tree: Tree) -> Tensor:
         """The tower's forward pass, once for each node and never for padding. [B, 1 + L, 512]."""
-        tower, blocks = self.tower, self.tower.transformer.resblocks
-        x = tower.token_embedding(tree.tokens) + tower.positional_embedding[tree.depths]
-        for number, block in enumerate(blocks, 1):
-            mixed = _attend(block.attn, block.ln_1(x), tree)
-            if number == len(blocks):  # only each first end mark, the highest token, is read
+        x = self.weights["token_embedding.weight"][tree.tokens]
+        x += self.weights["positional_embedding"][tree.depths]
+        for number in range(1, 1 + BLOCKS):
+            block = f"transformer.resblocks.{number - 1}"
+            projected = self._linear(self._norm(x, f"{block}.ln_1"), f"{block}.attn.in_proj_")
+            mixed = _attend(projected, tree)
+            if number == BLOCKS:  # only each first end mark, the highest token, is read
                 ends = tree.paths.gather(1, tree.tokens[tree.paths].argmax(1, True))[:, 0]
                 x, mixed = x[ends], mixed[ends]
-            x += block.attn.out_proj(mixed)
-            x += _feed_forward(block.mlp, block.ln_2(x))
+            x += self._linear(mixed, f"{block}.attn.out_proj.")
+            hidden = self._linear(self._norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc.")
+            x += self._linear(F.silu(hidden, inplace=True), f"{block}.mlp.c_proj.")
             if number == TOKEN_BLOCK:
-                per_token = tower.ln_final(x)[tree.paths]
-        pooled = tower.ln_final(x) @ tower.text_projection
+                per_token = self._norm(x, "ln_final")[tree.paths]
+        pooled = self._norm(x, "ln_final") @ self.weights["text_projection"]
         return torch.cat([pooled[:, None], per_token], dim=1).half()
