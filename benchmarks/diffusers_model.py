@@ -6,7 +6,7 @@ attends to the CLIP features, standardised as ours are. Its batches come from ou
 
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -89,14 +89,14 @@ class Peer:
         guess = self._predict(unet, noisy, times, batch.text, batch.labels)
         return F.mse_loss(guess, NOISING.get_velocity(batch.images, noise, times))
 
-    def train(self, seconds: float) -> int:
-        """Returns the steps."""
+    def train(self, seconds: float) -> Self:
         self.loader.keep_in_memory()
         batches = map(partial(self.loader.batch, rows=range(self.tuning.batch)), count(1))
-        return accelerated.train(self.unet, self._loss, batches, self.tuning.lr, seconds)
+        self.steps = accelerated.train(self.unet, self._loss, batches, self.tuning.lr, seconds)
+        return self
 
     @torch.no_grad()
-    def sample(self, rows: np.ndarray, guidance: float, steps: int = SAMPLING_STEPS) -> Tensor:
+    def sample(self, rows: np.ndarray, guidance: float, steps: int) -> Tensor:
         """uint8 [B, H, W, C], for the captions of these test images."""
         test, shape = self.data.test, self.data.shape
         captions = np.concatenate([test.first_captions(rows), np.full(len(rows), EMPTY_CAPTION)])

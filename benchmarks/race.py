@@ -1,15 +1,14 @@
 """Quality against training time on a prepared set: `diffusion` beside a diffusers U-Net.
 
-Each point is a run of its own, whose schedule ends on time. The peer is trained with each of its
-tunings and sampled with each guidance, and its curve takes the best at each time. Each side's
-longest run is also sampled in fewer steps, which compares their speed at equal quality.
+Each point is a run of its own, whose schedule ends on time. The peer is tuned at its longest time:
+every tuning is tried with every guidance, and the best pair also makes its shorter runs. Our
+shortest run and the peer's best are sampled in fewer steps too, to compare speed at equal quality.
 """
 
 import argparse
 import shutil
 import time
 from collections import defaultdict
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -47,31 +46,43 @@ def race(options: argparse.Namespace, world: World) -> None:
     data, curves = Prepared(options.set), defaultdict(dict)
     asked = evaluator.Options(["kid", "recall", "match" if data.shape.captioned else "accuracy"])
 
-    def note(rival: str, detail: str, seconds: float, subject: Subject) -> None:
+    def note(rival: str, detail: str, seconds: float, subject: Subject) -> float:
         scores = evaluator.evaluate(subject, data, asked, world)
         cells = [verdict.number(name, scores[name]["mean"]) for name in asked.metrics]
         cells += [f"{images_a_second(subject):,.0f} images/s"]
         print(f"| {rival} | {detail} | {seconds:.0f} s | {' | '.join(cells)} |", flush=True)
         kid = 1000 * scores["kid"]["mean"]
         curves[rival][seconds] = min(kid, curves[rival].get(seconds, kid))
+        return kid
 
     for minutes in options.ours:
         shutil.rmtree(run := ROOT / f"{options.set.name}-{minutes:g}", ignore_errors=True)
         settings = f"data.dir={options.set}", f"run.dir={run}", f"train.minutes={minutes}"
         done = command("train", *settings, "run.seed=1")
         pipeline = t2i_dist.load(run)
-        for steps in [None, *options.steps * (minutes == max(options.ours))]:
+        for steps in [None, *options.steps * (minutes == min(options.ours))]:
             sampling = pipeline.sampling({"steps": steps})
             detail = f"{done.seconds:.0f} s in all, sampled in {sampling.steps}"
             subject = Generated(pipeline, data, options.count, sampling)
             note("t2i-dist", detail, done.training_seconds, subject)
-    for minutes, tuning in product(options.theirs, options.tunings):
-        peer = Peer(data, tuning)
-        taken = peer.train(60 * minutes)
-        counts = [SAMPLING_STEPS, *options.steps * (minutes == max(options.theirs))]
-        for guidance, steps in product(options.guidance, counts):
-            detail = f"{tuning}, {taken:,} steps, guidance {guidance:g}, sampled in {steps}"
-            note("diffusers", detail, 60 * minutes, Sampled(peer, guidance, steps, options.count))
+
+    def note_peer(peer: Peer, minutes: float, guidance: float, steps: int) -> float:
+        detail = f"{peer.tuning}, {peer.steps:,} steps, guidance {guidance:g}, sampled in {steps}"
+        subject = Sampled(peer, guidance, steps, options.count)
+        return note("diffusers", detail, 60 * minutes, subject)
+
+    if options.theirs:
+        *shorter, longest = sorted(options.theirs)
+        peers = (Peer(data, tuning).train(60 * longest) for tuning in options.tunings)
+        best, guidance = min(
+            ((peer, guidance) for peer in peers for guidance in options.guidance),
+            key=lambda tried: note_peer(tried[0], longest, tried[1], SAMPLING_STEPS),
+        )
+        for steps in options.steps:
+            note_peer(best, longest, guidance, steps)
+        for minutes in shorter:
+            peer = Peer(data, best.tuning).train(60 * minutes)
+            note_peer(peer, minutes, guidance, SAMPLING_STEPS)
     lines = {rival: sorted(points.items()) for rival, points in curves.items()}
     ROOT.mkdir(parents=True, exist_ok=True)
     out = ROOT / f"{options.set.name}.svg"
@@ -88,7 +99,7 @@ if __name__ == "__main__":
         "--tunings", nargs="+", type=parse_tuning, default=[Tuning()], metavar="WIDTH,BATCH,RATE"
     )
     parser.add_argument("--guidance", nargs="+", type=float, default=[2, 3.5])
-    parser.add_argument("--steps", nargs="*", type=int, default=[4], help="of the sampler")
+    parser.add_argument("--steps", nargs="*", type=int, default=[4, 8], help="of the sampler")
     parser.add_argument("--count", type=int, default=1000)
     hardware.tune()
     race(parser.parse_args(), World(hardware.default_device()))

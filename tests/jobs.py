@@ -16,6 +16,7 @@ from t2i_dist.runs.checkpoint import Checkpoint
 
 TINY_UNET = [
     "model.width=8",
+    "model.attention=1",
     "model.core_width=16",
     "model.core_blocks=1",
     "model.text_width=8",

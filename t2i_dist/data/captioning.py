@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from t2i_dist.data import merging, prepared, sharding
+from t2i_dist.data import prepared, sharding
+from t2i_dist.data.merging import Sample
 from t2i_dist.data.phrasings import phrasings
 from t2i_dist.data.readers import Source
 from t2i_dist.runtime import filling, hardware
@@ -64,7 +65,11 @@ class _Table:
 
 
 def write_indexes(
-    folder: Path, classes: Sequence[str], encoder: TextEncoder, buckets: bool
+    folder: Path,
+    parts: Iterable[list[Sample]],
+    classes: Sequence[str],
+    encoder: TextEncoder,
+    buckets: bool,
 ) -> Indexed:
     with ExitStack() as stack:
 
@@ -82,14 +87,13 @@ def write_indexes(
         checksums = {split: create(prepared.checksums_name(split)) for split in prepared.SPLITS}
         shapes = {s: create(prepared.buckets_name(s)) for s in prepared.SPLITS if buckets}
         labelled, captioned = True, False
-        for samples in merging.samples(folder):
+        for samples in parts:
             rows: dict[str, list[tuple[int, ...]]] = {split: [] for split in prepared.SPLITS}
             sums: dict[str, list[int]] = {split: [] for split in prepared.SPLITS}
-            for sample in samples:
-                entry, labels, captions = sample.entry, sample.labels, sample.captions
+            for entry, split, shard, _, labels, captions in samples:
                 listed = table.add_list(captions) if captions else add_phrasings(*labels)
-                label, split = labels[0] if labels else prepared.NO_LABEL, entry.split
-                rows[split].append((sample.shard, entry.offset, entry.length, label, *listed))
+                label = labels[0] if labels else prepared.NO_LABEL
+                rows[split].append((shard, entry.offset, entry.length, label, *listed))
                 sums[split].append(entry.checksum)
                 if buckets:
                     shapes[split].write(bytes([entry.bucket]))

@@ -76,12 +76,13 @@ def _build(source: Source, draft: Path, out: Path, options: Options, world: Worl
     sharding.write_shards(source, draft, frame, options.test_share, world, options.in_place)
 
     def index() -> tuple[summary.Account, captioning.Indexed]:
-        account = summary.Account.write(source, draft)
+        account, buckets = summary.Account(), frame.fit == "buckets"
+        parts = account.counting(source, draft)
+        text = captioning.write_indexes(draft, parts, source.classes, loaded(), buckets)
         if not account.kept["train"]:
             cure = " All were held out, so pass --test-share 0." if account.kept["test"] else ""
             raise UserError(f"The source has no usable training image.{cure}")
-        buckets = frame.fit == "buckets"
-        return account, captioning.write_indexes(draft, source.classes, loaded(), buckets)
+        return account, text
 
     account, text = world.first(index)
     if stores:

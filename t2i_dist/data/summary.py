@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
@@ -9,6 +10,7 @@ from typing import TextIO
 import numpy as np
 
 from t2i_dist.data import merging, order, prepared, sharding
+from t2i_dist.data.merging import Sample
 from t2i_dist.data.readers import Source
 from t2i_dist.data.readers.leftovers import leftovers, suffix
 from t2i_dist.data.showcase import drawn_captions
@@ -32,14 +34,14 @@ class Account:
     padded: int = 0
     from_folder: int = 0
 
-    @classmethod
-    def write(cls, source: Source, folder: Path) -> "Account":
-        """Count the finished parts in `folder`, and list there what was merged and skipped."""
-        account = cls()
+    def counting(self, source: Source, folder: Path) -> Iterator[list[Sample]]:
+        """The samples of each part in `folder`. What was merged or skipped is listed there.
+
+        The account is whole once they have all been taken.
+        """
         with (folder / SKIPPED).open("w") as skipped, (folder / MERGED).open("w") as merged:
-            account._count_skipped(source, folder, skipped)
-            account._count_kept(folder, merged)
-        return account
+            self._count_skipped(source, folder, skipped)
+            yield from self._count_kept(folder, merged)
 
     def _count_skipped(self, source: Source, folder: Path, listed: TextIO) -> None:
         for part in sharding.finished_parts(folder):
@@ -53,22 +55,22 @@ class Account:
                 self.ignored[suffix(name)] += 1
             print(json.dumps({"name": name, "reason": reason}), file=listed)
 
-    def _count_kept(self, folder: Path, listed: TextIO) -> None:
+    def _count_kept(self, folder: Path, listed: TextIO) -> Iterator[list[Sample]]:
         # By the stored pixels, which also finds pictures that only resizing made equal.
         trained: set[str] = set()
         tested: list[str] = []
         for samples in merging.samples(folder):
-            for sample in samples:
-                entry, captions = sample.entry, sample.captions
-                (trained.add if entry.split == "train" else tested.append)(entry.stored)
-                self.kept[entry.split] += 1
-                self.captions[len(captions)] += 1
-                self.merged += len(sample.copies)
-                self.conflicts += bool(sample.copies) and len(sample.labels) > 1
+            self.kept.update(sample.split for sample in samples)
+            self.captions.update(len(sample.captions) for sample in samples)
+            for entry, split, _, copies, labels, captions in samples:
+                (trained.add if split == "train" else tested.append)(entry.stored)
+                self.merged += len(copies)
+                self.conflicts += len(labels) > 1
                 self.padded += entry.is_padded
                 self.from_folder += entry.from_folder and captions[0] == entry.captions[0]
-                for copy in sample.copies:
+                for copy in copies:
                     print(json.dumps({"name": copy.name, "into": entry.name}), file=listed)
+            yield samples
         self.overlaps = [row for row, stored in enumerate(tested) if stored in trained]
 
     def lines(self, data: prepared.Prepared, out: Path) -> list[str]:

@@ -31,6 +31,21 @@ CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "
 CONVOLUTIONAL |= {"instance_noise", "feature_weight", "text"}
 
 
+def for_labelled_digits(config: Config) -> Settings:
+    """A caption's words say no more than its class, so the U-Net need not attend to them."""
+    is_unet = config.method == "flow" and config.model.get("backbone", "unet") == "unet"
+    if config.origin != "diffusion" or not is_unet:
+        return {}
+    return {
+        "model.attention": 0,
+        "train.steps": 2700,
+        "optim.ema": 0.05,
+        "sample.guidance": 1.8,
+        "sample.guided_times": [0.6, 0.95],
+        "sample.temperature": 1.03,
+    }
+
+
 def _diffusion(shape: Shape, fixed: bool, on_gpu: bool) -> Settings:
     """Wider than for digits, and with a last step that a discriminator trains."""
     scale, wider = math.sqrt(shape.pixels) / 32, 1 + on_gpu
@@ -193,6 +208,8 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         own |= config.method not in ("flow", "gan")
         preset = "digits" if own or showcase.looks_like_digits(data) else "pictures"
     found = _for_pictures(config, data) if preset == "pictures" else {}
+    if preset == "digits" and not data.shape.captioned:
+        found = for_labelled_digits(config)
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from t2i_dist.methods.base import Method
 from t2i_dist.training.engine import Engine
@@ -23,30 +23,36 @@ def hollow_copy(method: Method) -> Method:
     return copy.deepcopy(method, memo)
 
 
-def _units(
-    module: nn.Module, path: str = ""
-) -> Iterator[tuple[nn.Module, dict[str, nn.Parameter]]]:
+def _units(module: nn.Module, path: str = "") -> Iterator[tuple[nn.Module, list[str]]]:
     """The modules whose parameters are gathered together, as at ZeRO stage 3."""
     is_leaf = getattr(module, "zero3_leaf", False)
-    if own := dict(module.named_parameters(path, recurse=is_leaf)):
+    if own := [name for name, _ in module.named_parameters(path, recurse=is_leaf)]:
         yield module, own
     for name, child in () if is_leaf else module.named_children():
         yield from _units(child, f"{path}.{name}".removeprefix("."))
 
 
-def _gather(engine: Engine, parameters: dict[str, nn.Parameter], *_: object) -> None:
-    sizes = [engine.shapes[name].numel() for name in parameters]
+def _place(network: nn.Module, name: str, tensor: Tensor) -> None:
+    """The old tensor stays as it is: a sampler that takes gradients may have kept it."""
+    owner, _, own = name.rpartition(".")
+    module = network.get_submodule(owner)
+    is_parameter = isinstance(getattr(module, own), nn.Parameter)
+    setattr(module, own, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def _gather(engine: Engine, network: nn.Module, names: list[str], *_: object) -> None:
+    sizes = [engine.shapes[name].numel() for name in names]
     flat = engine.ema.flat.new_zeros(sum(sizes))
-    for (name, parameter), whole in zip(parameters.items(), flat.split(sizes), strict=True):
+    for name, whole in zip(names, flat.split(sizes), strict=True):
         if piece := engine.optimizer.pieces.get(name):
             piece.within(whole).copy_(engine.ema.tensors[name])
-        parameter.data = whole.view(engine.shapes[name])
+        _place(network, name, whole.view(engine.shapes[name]))
     engine.world.add(flat)
 
 
-def _release(parameters: dict[str, nn.Parameter], *_: object) -> None:
-    for parameter in parameters.values():
-        parameter.data = parameter.new_empty(0)
+def _release(network: nn.Module, names: list[str], *_: object) -> None:
+    for name in names:
+        _place(network, name, network.get_parameter(name).new_empty(0))
 
 
 @torch.no_grad()
@@ -55,12 +61,11 @@ def attach(hollow: Method, engines: Sequence[Engine]) -> None:
     for engine in engines:
         network, average = hollow.get_submodule(engine.phase.network), engine.ema.tensors
         for name in engine.ema.statistics:
-            owner, _, own = name.rpartition(".")
-            setattr(network.get_submodule(owner), own, average[name])
-        for module, parameters in _units(network):
+            _place(network, name, average[name])
+        for module, names in _units(network):
             if engine.plan.stage and engine.world.size > 1:
-                module.register_forward_pre_hook(partial(_gather, engine, parameters))
-                module.register_forward_hook(partial(_release, parameters))
+                module.register_forward_pre_hook(partial(_gather, engine, network, names))
+                module.register_forward_hook(partial(_release, network, names))
             else:
-                for name, parameter in parameters.items():
-                    parameter.data = average[name].view(engine.shapes[name])
+                for name in names:
+                    _place(network, name, average[name].view(engine.shapes[name]))

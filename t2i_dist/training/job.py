@@ -82,7 +82,8 @@ def _announce(trainer: Trainer, start: Start) -> None:
             f"For {images}, the preset is {config.preset}: {steps:,} steps of "
             f"{config.train.batch_size:,} ({epochs:,.1f} epochs). {layout.CONFIG} has all settings."
         )
-        if config.preset == "pictures" and trainer.plan.stage < 3 and steps >= presets.FEWEST_STEPS:
+        untimed = steps >= presets.FEWEST_STEPS and not config.train.minutes
+        if untimed and config.preset == "pictures" and trainer.plan.stage < 3:
             minutes = timing.foresee(trainer) / 60
             slower = " The last steps are slower." * (len(trainer.stages()) > 1)
             world.say(f"That will take about {minutes:,.1f} minutes.{slower}")

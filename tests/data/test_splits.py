@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data.layouts import encode, parquet_bytes, write
-from t2i_dist.data import merging, sharding
+from t2i_dist.data import sharding
 from t2i_dist.data.images import Frame
 from t2i_dist.data.readers import open_source
 from t2i_dist.data.shard_writer import ShardWriter
@@ -33,7 +33,8 @@ def shard(files, side=8, share=None):
         sharding.write_shards(
             source, out, Frame((side, side), 3), share, World(torch.device("cpu"))
         )
-        return [s for part in merging.samples(out) for s in part], Account.write(source, out)
+        account = Account()
+        return [s for part in account.counting(source, out) for s in part], account
 
 
 def captioned(named):

@@ -63,8 +63,19 @@ def test_the_preset_follows_the_pictures_and_the_users_settings_win(tiny_data, c
     assert pictures.model["finishing_share"] > 0
     assert resolve("dcgan", cards).model["projected"]
     assert not resolve("dcgan", cards, "model.instance_noise=0.1").model["projected"]
-    assert resolve("diffusion", cards, "preset=digits").model == digits.model
+    assert resolve("diffusion", cards, "preset=digits").model == digits.model | {"attention": 1}
     assert resolve("paper-dcgan", cards).model == resolve("paper-dcgan", tiny_data).model
+
+
+def test_the_first_run_on_mnist_gets_the_settings_of_later_ones(tiny_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = recipes.resolve()
+    later = recipes.resolve("diffusion", [f"data.dir={tiny_data}"])
+    assert (first.model, first.optim, first.sample) == (later.model, later.optim, later.sample)
+    assert (
+        first.model["attention"] == 0
+        and first.train.steps < recipes.as_written("diffusion").train.steps
+    )
 
 
 def test_photographs_get_the_linear_denoiser_and_drawings_do_not(cards, tmp_path):

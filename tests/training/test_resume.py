@@ -10,7 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jobs
-from t2i_dist.training import state
+from t2i_dist.training import saving, state
 from t2i_dist.training.saving import Saver
 from t2i_dist.training.trainer import Trainer
 
@@ -215,15 +215,19 @@ def test_the_exit_status_names_the_signal(overrides, tmp_path):
 
 def test_no_thread_outlives_a_save(tiny_data, tmp_path, monkeypatch):
     """Its idle OpenMP team would halve a CPU's speed."""
-    lingering, wait = [], Saver.wait
+    writers, lingering, wait, write = [], [], Saver.wait, saving.write_model
+
+    def noted(*arguments):
+        writers.append(threading.current_thread())
+        write(*arguments)
 
     def watched(saver):
         wait(saver)
-        for thread in threading.enumerate():
-            if thread.name.startswith("saving"):
-                thread.join(30)
-                lingering.append(thread.is_alive())
+        for thread in writers:
+            thread.join(30)
+            lingering.append(thread.is_alive())
 
+    monkeypatch.setattr(saving, "write_model", noted)
     monkeypatch.setattr(Saver, "wait", watched)
     jobs.train("diffusion", tiny_data, tmp_path, "checkpoint.every=2")
-    assert len(jobs.checkpoints(tmp_path)) == 3 and not any(lingering)
+    assert len(jobs.checkpoints(tmp_path)) == len(writers) == 3 and not any(lingering)

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
 import jobs
 from t2i_dist.report.findings import read_curves
 from t2i_dist.runs import layout
-from t2i_dist.training import checkpoints, monitor
+from t2i_dist.training import averaged, checkpoints, monitor
 from t2i_dist.training.trainer import Trainer
 from t2i_dist.training.validation import Validator
 
@@ -30,6 +32,25 @@ def test_a_sharded_average_validates_and_exports_as_a_whole_one_does(stage, over
     assert 0 <= min(sharded["time/share_waiting_for_data"].values()) < 1
     previews = [Image.open(layout.preview(tmp_path / name, 6)) for name in ("whole", "sharded")]
     assert np.abs(np.subtract(*previews, dtype=int)).max() <= 1
+
+
+def test_a_sampler_can_take_gradients_through_a_sharded_average():
+    """As `guide` does. The layer's weights are released before the backward pass."""
+    whole = nn.Sequential(nn.LayerNorm(3))
+    own = {name: nn.init.normal_(p).detach() for name, p in whole.named_parameters()}
+    engine = SimpleNamespace(
+        phase=SimpleNamespace(network=""),
+        plan=SimpleNamespace(stage=1),
+        world=SimpleNamespace(size=2, add=lambda flat: flat),
+        shapes={name: tensor.shape for name, tensor in own.items()},
+        ema=SimpleNamespace(tensors=own, statistics=[], flat=torch.empty(0)),
+        optimizer=SimpleNamespace(pieces=dict.fromkeys(own, SimpleNamespace(within=lambda t: t))),
+    )
+    averaged.attach(hollow := nn.Sequential(nn.LayerNorm(3)), [engine])
+    x = torch.randn(2, 3, requires_grad=True)
+    found, expected = (torch.autograd.grad(net(x).square().sum(), x) for net in (hollow, whole))
+    torch.testing.assert_close(found, expected)
+    assert not sum(parameter.numel() for parameter in hollow.parameters())
 
 
 def test_steps_go_on_during_a_save_and_its_failure_stops_the_run(
