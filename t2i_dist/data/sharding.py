@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -17,7 +17,6 @@ from t2i_dist.data.readers.source import MASK
 from t2i_dist.data.shard_writer import ShardWriter
 from t2i_dist.errors import UserError
 from t2i_dist.runtime import files, hardware, progress
-from t2i_dist.runtime.chunks import groups
 from t2i_dist.runtime.world import World
 
 PARTS = f"records-{formats.VERSION}"  # so that no release carries on from another's
@@ -150,7 +149,8 @@ class _Sharder:
     def write(self, items: Iterator[Item], per_part: int) -> None:
         total = self.source.count
         with progress.bar("Images", total, "images", initial=self.done) as bar:
-            stream = chain.from_iterable(g for g in groups(items, 32) if bar.update(len(g)) or True)
+            counted = (group for group in batched(items, 32) if bar.update(len(group)) or True)
+            stream = chain.from_iterable(counted)
             for first in stream:
                 part = self.write_part(chain([first], islice(stream, per_part - 1)))
                 path = self.folder / PARTS / f"{self.parts:06d}.json"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from t2i_dist.inference.pipeline import MAX_IMAGES, Pipeline
 from t2i_dist.inference.walks import Walk
 from t2i_dist.methods.base import Source
 from t2i_dist.runtime import hardware, pictures, progress
-from t2i_dist.runtime.chunks import ahead, groups
+from t2i_dist.runtime.chunks import ahead
 
 GRID_ROWS, GRID_COLUMNS = 40, 16
 SAVED_TOGETHER = 32
@@ -54,7 +55,7 @@ def write_samples(
     names = [f"{IMAGES}/{number:06d}.png" for number in range(len(texts))]
     shown: list[list[np.ndarray]] = [[] for _ in titles]
 
-    def save(group: list[tuple[int, np.ndarray]]) -> int:
+    def save(group: Sequence[tuple[int, np.ndarray]]) -> int:
         for number, pixels in group:
             (draft / names[number]).write_bytes(encode_png(pixels))
         return len(group)
@@ -69,7 +70,7 @@ def write_samples(
 
     with replacing(out, [*names, CAPTIONS, GRID]) as draft:
         with progress.bar("Sampling", len(texts), "images") as bar:
-            for saved in ahead(save, groups(drawn(), SAVED_TOGETHER), hardware.cores()):
+            for saved in ahead(save, batched(drawn(), SAVED_TOGETHER), hardware.cores()):
                 bar.update(saved)
         rows = ({"file_name": n, "text": t} for n, t in zip(names, texts, strict=True))
         (draft / CAPTIONS).write_text("".join(json.dumps(row) + "\n" for row in rows))

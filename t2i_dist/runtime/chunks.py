@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 import numpy as np
 
@@ -11,12 +10,6 @@ import numpy as np
 def chunks(rows: range, size: int = 2048) -> Iterator[np.ndarray]:
     for start in range(rows.start, rows.stop, size):
         yield np.arange(start, min(start + size, rows.stop))
-
-
-def groups[A](items: Iterable[A], size: int) -> Iterator[list[A]]:
-    stream = iter(items)
-    while group := list(islice(stream, size)):
-        yield group
 
 
 def ahead[A, B](work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:

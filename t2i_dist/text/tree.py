@@ -5,13 +5,11 @@ Captions that begin alike can therefore share the work, up to where they part.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import batched, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from t2i_dist.runtime.chunks import groups
 
 
 class Tree(NamedTuple):
@@ -54,8 +52,8 @@ def batches(captions: Sequence[Sequence[int]], most: int) -> Iterator[list[int]]
         yield batch
 
 
-def by_length(captions: Sequence[Sequence[int]], most: int) -> Iterator[list[int]]:
+def by_length(captions: Sequence[Sequence[int]], most: int) -> Iterator[Sequence[int]]:
     """The captions' places, in batches of one length, which need no padding."""
     ordered = sorted(range(len(captions)), key=lambda place: len(captions[place]))
     for length, places in groupby(ordered, key=lambda place: len(captions[place])):
-        yield from groups(places, max(1, most // length))
+        yield from batched(places, max(1, most // length))
