@@ -61,7 +61,7 @@ def prepare(write: Callable[[Path], None], run: Run, folder: Path) -> float:
 def train(run: Run, folder: Path) -> float:
     """The default on MNIST. Today's classifier judges both releases' models."""
     run("prepare", "mnist", "--out", folder / "mnist")
-    done = run("train", f"data.dir={folder / 'mnist'}", f"run.dir={folder / 'run'}", "run.seed=1")
+    done = run("train", f"data.dir={folder / 'mnist'}", f"run.dir={folder / 'run'}", "run.seed=4")
     print(in_tree(CHECKOUT, "evaluate", folder / "run", "--metrics", "accuracy,novelty").output)
     return done.seconds
 

@@ -40,9 +40,9 @@ def for_labelled_digits(config: Config) -> Settings:
         "model.attention": 0,
         "train.steps": 2700,
         "optim.ema": 0.05,
-        "sample.guidance": 1.8,
-        "sample.guided_times": [0.6, 0.95],
-        "sample.temperature": 1.03,
+        "sample.guidance": 1.85,
+        "sample.guided_times": [0.55, 0.88],
+        "sample.temperature": 1.07,
     }
 
 
