@@ -94,12 +94,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("set", type=Path)
     parser.add_argument("--ours", nargs="*", type=float, default=[0.5, 1, 3], metavar="MINUTES")
-    parser.add_argument("--theirs", nargs="*", type=float, default=[1, 3, 10], metavar="MINUTES")
+    parser.add_argument("--theirs", nargs="*", type=float, default=[2, 6], metavar="MINUTES")
     parser.add_argument(
         "--tunings", nargs="+", type=parse_tuning, default=[Tuning()], metavar="WIDTH,BATCH,RATE"
     )
     parser.add_argument("--guidance", nargs="+", type=float, default=[2, 3.5])
-    parser.add_argument("--steps", nargs="*", type=int, default=[4, 8], help="of the sampler")
-    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--steps", nargs="*", type=int, default=[4], help="of the sampler")
+    parser.add_argument("--count", type=int, default=500)
     hardware.tune()
     race(parser.parse_args(), World(hardware.default_device()))

@@ -111,7 +111,7 @@ def sample(
         pipeline, listed, count, seed, settings, negative, out, source, walk
     )
     total = len(listed) * count * (walk.frames if walk else 1)
-    print(f"Wrote {total:,} images to {out / 'images'}, and a grid: {grid}")
+    print(f"Wrote {total:,} image{'s' * (total > 1)} to {out / 'images'}, and a grid: {grid}")
 
 
 @click.command()
