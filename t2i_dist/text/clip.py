@@ -46,8 +46,9 @@ def image_tower(device: torch.device) -> nn.Module:
 def _attend(projected: Tensor, tree: Tree) -> Tensor:
     """Causal self-attention along each caption's path, from nodes [N, 3 · 512] to nodes."""
     heads = F.embedding(tree.paths, projected.float()).unflatten(2, (3, HEADS, -1))
+    query, key, value = heads.permute(2, 0, 3, 1, 4)
     with torch.autocast(heads.device.type, enabled=False):  # on short paths, bf16 is slower
-        mixed = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4), is_causal=True)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
     return mixed[tree.owners, :, tree.depths].flatten(1)
 
 
