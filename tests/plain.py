@@ -15,6 +15,8 @@ from t2i_dist.runs import recipes
 from t2i_dist.runtime import hardware, world
 from t2i_dist.training import loop, preflight, setup, trainer
 
+EPSILON = 1e-8  # Adam's
+
 
 def is_hidden(name, weight):
     """A convolution that does not touch the image, or a matrix of a layer of self-attention."""
@@ -54,6 +56,7 @@ def train_plainly(config, inputs, loader, parts, bf16):
         torch.optim.AdamW(
             [weight for weight in network.parameters() if weight not in muon],
             betas=own,
+            eps=EPSILON,
             weight_decay=settings.weight_decay,
         )
         for network, own in zip(networks, betas, strict=True)

@@ -16,7 +16,7 @@ from t2i_dist import UserError, api
 from t2i_dist.models import perception
 from t2i_dist.runs import model_file, presets, recipes
 from t2i_dist.runtime import world
-from t2i_dist.training import preflight
+from t2i_dist.training import optimizer, preflight
 from t2i_dist.training.trainer import Trainer
 
 RECIPES = {"drawings": "diffusion", "photographs": "diffusion", "dcgan": "dcgan"}
@@ -140,12 +140,16 @@ def test_minutes_become_steps_once(tiny_data, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("kind", "stage"), [("drawings", 3), ("photographs", 3), ("dcgan", 1)])
-def test_updates_equal_plain_pytorchs(kind, stage, settings):
+def test_updates_equal_plain_pytorchs(kind, stage, settings, monkeypatch):
+    # At first, real and fake cancel in the gradient of a hinge loss's bias. With the usual epsilon,
+    # Adam would follow the sign of a rounding error there.
+    for module in (plain, optimizer):
+        monkeypatch.setattr(module, "EPSILON", 1e-4)
     with world.join() as ranks:
-        changes = settings(kind, "run", f"engine.zero_stage={stage}")
-        # At first, real and fake cancel in the gradient of a hinge loss's bias, so Adam follows the
-        # sign of a rounding error there. A wrong gradient gives a gap near 1.
-        assert plain.largest_gap(RECIPES[kind], changes, ranks) < 5e-2
+        # Among nearly equal fakes, the spacing term magnifies rounding a thousandfold in two steps.
+        steady = ["model.spacing_weight=0"] * (kind == "dcgan")
+        changes = settings(kind, "run", f"engine.zero_stage={stage}", *steady)
+        assert plain.largest_gap(RECIPES[kind], changes, ranks) < 1e-2
 
 
 @pytest.mark.parametrize(
