@@ -1,6 +1,6 @@
-"""Two layers that go round torch's kernels where those are slow: on a CPU, in channels-last fp32.
+"""Two layers that go round torch's kernels where those are slow: on a CPU, in channels-last memory.
 
-The convolution's kernel works along a row of the map, and GroupNorm's along a group's channels.
+The fp32 convolution works along a row of the map, and GroupNorm along a group's channels.
 The paper's U-Net has rows of 2 to 5 pixels, and groups of 2 to 8 channels.
 """
 
@@ -17,7 +17,7 @@ LONGEST_SLOW_ROW = 5
 
 
 def apply_to(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x.is_cpu and not torch.is_autocast_enabled("cpu")
+    return not torch.compiler.is_compiling() and x.is_cpu
 
 
 @cache
@@ -41,7 +41,7 @@ class BareConv(Conv):
         """A transposed one needs its output's `sides`."""
         height, width = sides or x.shape[2:]
         rows, columns = ((side - 3) // self.stride + 1 for side in (height, width))
-        if columns > LONGEST_SLOW_ROW or not apply_to(x):
+        if columns > LONGEST_SLOW_ROW or not apply_to(x) or torch.is_autocast_enabled("cpu"):
             return super().forward(x, sides)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
         places = _patch_places(height, width, self.stride)
@@ -73,7 +73,7 @@ class OffsetNorm(nn.GroupNorm):
     def forward(self, x: Tensor, offset: Tensor) -> Tensor:  # type: ignore[override]
         if not apply_to(x):
             return super().forward(x + offset[:, :, None, None])
-        tokens = to_tokens(x)
+        tokens = to_tokens(x).to(self.weight.dtype)  # bf16 could not hold a variance by difference
         mean, square, offset, weight, bias = (
             channels.unflatten(-1, (self.num_groups, -1))
             for channels in (*_Moments.apply(tokens), offset[:, None], self.weight, self.bias)
@@ -82,4 +82,4 @@ class OffsetNorm(nn.GroupNorm):
         variance = (square + shift * (2 * mean + shift)).mean(-1, keepdim=True).clamp(min=0)
         scale = weight * (variance + self.eps).rsqrt()
         normed = (tokens * scale.flatten(2)).add_((bias + scale * shift).flatten(2))
-        return to_map(normed, x.shape[2])
+        return to_map(normed.to(x.dtype), x.shape[2])

@@ -61,6 +61,14 @@ def test_group_norm_with_an_offset_equals_torchs(groups):
     assert_same_values_and_gradients(norm(x, offset), expected, [x, offset, *norm.parameters()])
 
 
+def test_group_norm_in_bf16_only_rounds_its_result():
+    x, offset = (8 + torch.randn(3, 4, 5, 5)).bfloat16(), torch.randn(3, 4).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = OffsetNorm(2, 4)(x, offset)
+    expected = F.group_norm(x.float() + offset[:, :, None, None], 2)
+    torch.testing.assert_close(found, expected.bfloat16(), atol=1e-4, rtol=1e-2)
+
+
 def test_group_norm_stays_exact_under_an_offset_that_dwarfs_the_map():
     x, offset = torch.randn(3, 4, 5, 5), torch.full((3, 4), 300.0)
     torch.testing.assert_close(OffsetNorm(2, 4)(x, offset), F.group_norm(x, 2), atol=1e-4, rtol=0)
