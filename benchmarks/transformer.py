@@ -1,7 +1,8 @@
 """The `transformer` recipe's network beside diffusers' class, with the same weights.
 
 Each makes a forward and a backward pass on 16×16 latents with 16 text tokens, uncompiled. Then
-each samples with guidance, in the same Euler steps. The peer's loop is its pipeline's.
+each samples with guidance, in the same Euler steps. As in its pipeline, the peer takes both
+halves of the guidance in one call, and so pads the empty caption.
 """
 
 from collections.abc import Callable
