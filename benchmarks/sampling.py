@@ -20,11 +20,10 @@ RECIPES = {
 
 if __name__ == "__main__":
     hardware.tune()
-    rivals = {}
     for recipe, extra in RECIPES.items():
         settings = [f"run.dir={ROOT / recipe}", "train.steps=1", "log.samples_every=0"]
         command("train", "--config", recipe, *settings, *extra)
         if (pipeline := t2i_dist.load(ROOT / recipe)).method.generates:
             count = 32 if recipe == "paper-diffusion" else 2 * pipeline.batch_size
-            rivals[recipe] = lambda p=pipeline, n=count: len(p.generate(["7"] * n))
-    rates("Samples/s", rivals, 3)
+            draw = {recipe: lambda p=pipeline, n=count: len(p.generate(["7"] * n))}
+            rates("Samples/s", draw, 3)

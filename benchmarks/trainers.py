@@ -4,11 +4,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from benchmarks.timing import RUNS
+from benchmarks.timing import RUNS, prepared_mnist
 from t2i_dist.runs import recipes
 from t2i_dist.runtime.world import World
 from t2i_dist.training import preflight
-from t2i_dist.training.inputs import ensure_default_data
 from t2i_dist.training.trainer import Trainer, build
 
 
@@ -17,8 +16,8 @@ def fresh_trainer(recipe: str, world: World, *settings: str) -> Iterator[Trainer
     """On MNIST unless the settings say otherwise, in a folder on the same disk as real runs."""
     RUNS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=RUNS) as folder:
-        config = recipes.resolve(recipe, [f"run.dir={folder}", *settings])
-        ensure_default_data(config)
+        places = [f"run.dir={folder}", f"data.dir={prepared_mnist()}"]
+        config = recipes.resolve(recipe, [*places, *settings])
         with closing(build(config, preflight.check(config, world.size), None, world)) as trainer:
             yield trainer
 

@@ -151,13 +151,12 @@ def prepare(
     return PreparedSet(folder, *counts, shape.sides[::-1], shape.channels, shape.classes, sheet)
 
 
-def _resolve(
-    recipe: Place,
+def _given(
     settings: Settings,
     data: Place | None,
     out: Place | None,
     start_from: Place | None,
-) -> Config:
+) -> dict[str, object]:
     from t2i_dist.runs import recipes
 
     given = recipes.by_key(settings)
@@ -166,7 +165,7 @@ def _resolve(
             if key in given:
                 raise UserError(f"{key} is given twice: in the settings, and as an argument.")
             given[key] = os.fspath(place)
-    return recipes.resolve(os.fspath(recipe), given)
+    return given
 
 
 def train(
@@ -185,13 +184,18 @@ def train(
     """
     from t2i_dist.runs import layout
     from t2i_dist.runtime import process, watchdog, world
-    from t2i_dist.training import job
+    from t2i_dist.training import inputs, job, preflight
 
     with process.borrow() as ranks, ExitStack() as stack:
         with ranks.together():
-            config = _resolve(recipe, settings, data, out, start_from)
+            given = _given(settings, data, out, start_from)
+        config = preflight.check_first(os.fspath(recipe), given, ranks)
         if world.joined() or ranks.size > 1:  # it kills the process, which a notebook must outlive
             stack.enter_context(watchdog.watch(config.engine.timeout, ranks.rank, ranks.store))
+        if ranks.first(lambda: inputs.lacks_default_data(config)):
+            with watchdog.slow():
+                ranks.first(inputs.prepare_default)
+                config = preflight.check_first(os.fspath(recipe), given, ranks)
         if stops := job.train(config, ranks):
             raise Stopped(stops[0])
         folder = Path(config.run.dir)
@@ -214,8 +218,8 @@ def dry_run(
 
     with process.borrow() as ranks:
         with ranks.together():
-            config = _resolve(recipe, settings, data, out, start_from)
-        return forecast.make(config, ranks)
+            given = _given(settings, data, out, start_from)
+        return forecast.make(os.fspath(recipe), given, ranks)
 
 
 class Scoring(TypedDict, total=False):

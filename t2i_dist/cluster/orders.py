@@ -64,15 +64,18 @@ def combinations(sweeps: Sequence[str]) -> list[tuple[str, ...]]:
     return list(itertools.product(*axes.values()))
 
 
-def _check(config: Config, ranks: int, dry_run: bool) -> None:
-    folder, alone = Path(config.run.dir), World(torch.device("cpu"))
+def _checked(recipe: str, overrides: Sequence[str], ranks: int, dry_run: bool) -> Config:
+    config = inputs.with_teachers_data(recipes.resolve(recipe, overrides))
     preflight.check_ranks(config, ranks)
-    run_folder.check_owner(folder)
-    if dry_run and inputs.lacks_default_data(config):
+    run_folder.check_owner(Path(config.run.dir))
+    if not inputs.lacks_default_data(config):
+        preflight.peek_at_start(config, preflight.check(config, ranks), World(torch.device("cpu")))
+    elif dry_run:
         preflight.check_before_mnist(config)
-        return
-    inputs.ensure_default_data(config)  # here, as compute nodes are often offline
-    preflight.peek_at_start(config, preflight.check(config, ranks), alone)
+    else:
+        inputs.prepare_default()  # here, as compute nodes are often offline
+        return _checked(recipe, overrides, ranks, dry_run)
+    return config
 
 
 def training(
@@ -84,10 +87,10 @@ def training(
     runs = {root / _plain(",".join(point)): point for point in points}
     if len(runs) < len(points):
         raise UserError("Two runs of the sweep would share a folder. Give each value once.")
-    configs = [recipes.resolve(recipe, [*overrides, *runs[run], f"run.dir={run}"]) for run in runs]
     order = Order(_plain(first.recipe), _log_folder(root, cluster), [], {})
-    for config in map(inputs.with_teachers_data, configs):
-        _check(config, cluster.nodes * cluster.tasks, dry_run)
+    for run, point in runs.items():
+        settings = [*overrides, *point, f"run.dir={run}"]
+        config = _checked(recipe, settings, cluster.nodes * cluster.tasks, dry_run)
         # The job reads a copy, as the recipe's file may be edited while it waits. Paths go on the
         # command line, where nothing can take them for YAML.
         values = config.model_dump(mode="json")

@@ -31,7 +31,7 @@ CONVOLUTIONAL = {"discriminator_hidden", "discriminator_norm", "lean", "head", "
 CONVOLUTIONAL |= {"instance_noise", "feature_weight", "text"}
 
 
-def for_labelled_digits(config: Config) -> Settings:
+def _labelled_digits(config: Config) -> Settings:
     """A caption's words say no more than its class, so the U-Net need not attend to them."""
     is_unet = config.method == "flow" and config.model.get("backbone", "unet") == "unet"
     if config.origin != "diffusion" or not is_unet:
@@ -209,7 +209,7 @@ def choose(config: Config, folder: Path, given: Collection[str]) -> Settings:
         preset = "digits" if own or showcase.looks_like_digits(data) else "pictures"
     found = _for_pictures(config, data) if preset == "pictures" else {}
     if preset == "digits" and not data.shape.captioned:
-        found = for_labelled_digits(config)
+        found = _labelled_digits(config)
     batch = config.train.batch_size
     if "train.batch_size" not in given:
         batch = found.get("train.batch_size", batch)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from t2i_dist.config import DEFAULT_DATA, Config, flatten, suggest, validate
+from t2i_dist.config import Config, flatten, suggest, validate
 from t2i_dist.data.prepared import MANIFEST, Prepared
 from t2i_dist.errors import UserError
 from t2i_dist.methods import METHODS
@@ -141,9 +141,7 @@ def _fitted(shipped: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The shipped settings, as the set and any `start_from` model change them."""
     config = validate(Config, _nest(shipped, given))
     if not Path(config.data.dir, MANIFEST).is_file():
-        is_mnist = config.data.dir == DEFAULT_DATA and not config.start_from  # about to be prepared
-        fitting = presets.for_labelled_digits(config) if is_mnist else {}
-        return shipped | fitting | _latents(config, given)
+        return shipped | _latents(config, given)
     data, source = Prepared(Path(config.data.dir)), fine_tuning.source(config)
     knows_data = "data.dir" in given or not config.teacher  # or it takes its teacher's set later
     is_other = bool(source and knows_data and source.data != data.fingerprint)
@@ -187,7 +185,8 @@ def resolve(name: str = DEFAULT, overrides: Mapping[str, object] | Sequence[str]
 
     Some recipes also take a preset that suits the data, and `start_from` brings defaults too.
     If run.dir holds a run of that recipe, its stored settings take the shipped ones' place, so a
-    release with other defaults still resumes it.
+    release with other defaults still resumes it. Whoever prepares the set afterwards must call
+    this again.
     """
     path = find(name, RECIPES, "recipe")
     origin, shipped, given = _inherit(path)

@@ -147,9 +147,9 @@ def _forecast(config: Config, inputs: Inputs, first: int, world: World) -> Forec
     )
 
 
-def make(config: Config, world: World) -> Forecast:
+def make(recipe: str, given: dict[str, object], world: World) -> Forecast:
     """A collective."""
-    config = preflight.check_first(config, world)
+    config = preflight.check_first(recipe, given, world)
     with ExitStack() as stack:
         used = config
         if world.first(lambda: lacks_default_data(config)):
@@ -162,11 +162,12 @@ def make(config: Config, world: World) -> Forecast:
                 return str(Path(scratch, "set"))
 
             world.say(f"`train` would first prepare {config.data.dir}. This uses a temporary copy.")
-            data = config.data.model_copy(update={"dir": world.first(prepare_aside)})
-            used = config.model_copy(update={"data": data})
+            aside = {"data.dir": world.first(prepare_aside)}
+            used = preflight.check_first(recipe, given | aside, world)
         with world.together():
             inputs = replace(preflight.check(used, world.size), rehearsal=True)
         start = preflight.peek_at_start(used, inputs, world)
-        done = config.train.steps if start.is_finished(config) else start.step
+        done = used.train.steps if start.is_finished(used) else start.step
         found = _forecast(used, inputs, done + 1, world)
-    return replace(found, config=found.config.model_copy(update={"data": config.data}))
+    data = found.config.data.model_copy(update={"dir": config.data.dir})
+    return replace(found, config=found.config.model_copy(update={"data": data}))

@@ -24,13 +24,8 @@ def lacks_default_data(config: Config) -> bool:
     return config.data.dir == DEFAULT_DATA and not Path(DEFAULT_DATA).exists()
 
 
-def prepare_default(folder: Path) -> None:
+def prepare_default(folder: Path = Path(DEFAULT_DATA)) -> None:
     prepare("mnist", folder, Options())
-
-
-def ensure_default_data(config: Config) -> None:
-    if lacks_default_data(config):
-        prepare_default(Path(DEFAULT_DATA))
 
 
 @dataclass(frozen=True)

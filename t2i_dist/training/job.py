@@ -25,7 +25,7 @@ from t2i_dist.training import (
     timing,
 )
 from t2i_dist.training.health import Diverged
-from t2i_dist.training.inputs import Inputs, ensure_default_data
+from t2i_dist.training.inputs import Inputs
 from t2i_dist.training.loop import Stops, run_steps
 from t2i_dist.training.monitor import Monitor
 from t2i_dist.training.start import Start
@@ -185,11 +185,8 @@ def settled(config: Config) -> Config:
 
 def train(config: Config, world: World) -> Stops:
     """Train to the end, or until a signal. Returns the signals that stopped the run early."""
-    with watchdog.slow():  # preparing, and downloads
-        config = preflight.check_first(config, world)
-        world.first(lambda: ensure_default_data(config))
-        with world.together():
-            inputs = preflight.check(config, world.size)
+    with watchdog.slow(), world.together():  # downloads
+        inputs = preflight.check(config, world.size)
     try:
         with run_folder.hold(Path(config.run.dir), world) as started:
             return _train(config, inputs, world, started)

@@ -1,5 +1,6 @@
 """Checks that stop a run before it trains, or before it waits in a queue. They change nothing."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from t2i_dist.errors import UserError
 from t2i_dist.evaluation import evaluator
 from t2i_dist.methods import METHODS
 from t2i_dist.models import pretrained_codec
-from t2i_dist.runs import layout
+from t2i_dist.runs import layout, recipes
 from t2i_dist.runs.checkpoint import Checkpoint
 from t2i_dist.runs.model_file import ModelFile, ModelSpec
 from t2i_dist.runtime import weights
@@ -35,9 +36,10 @@ def check_ranks(config: Config, ranks: int) -> None:
         )
 
 
-def check_first(config: Config, world: World) -> Config:
-    """Before any set is prepared. Returns the config with a teacher's set. A collective."""
+def check_first(recipe: str, given: Mapping[str, object], world: World) -> Config:
+    """It needs no set. Returns the resolved config, with a teacher's set. A collective."""
     with world.together():
+        config = recipes.resolve(recipe, given)
         check_ranks(config, world.size)
         run_folder.check_owner(Path(config.run.dir))
     return world.first(lambda: with_teachers_data(config))

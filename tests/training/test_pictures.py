@@ -1,11 +1,13 @@
 """The defaults for real pictures: how they are chosen, and that they train as exactly as any."""
 
 import re
+import shutil
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import jobs
@@ -13,10 +15,12 @@ import on_null_gpu
 import plain
 import t2i_dist
 from t2i_dist import UserError, api
+from t2i_dist.cluster import orders
+from t2i_dist.cluster import settings as cluster_settings
 from t2i_dist.models import perception
 from t2i_dist.runs import model_file, presets, recipes
 from t2i_dist.runtime import world
-from t2i_dist.training import optimizer, preflight
+from t2i_dist.training import inputs, optimizer, preflight
 from t2i_dist.training.trainer import Trainer
 
 RECIPES = {"drawings": "diffusion", "photographs": "diffusion", "dcgan": "dcgan"}
@@ -67,15 +71,23 @@ def test_the_preset_follows_the_pictures_and_the_users_settings_win(tiny_data, c
     assert resolve("paper-dcgan", cards).model == resolve("paper-dcgan", tiny_data).model
 
 
-def test_the_first_run_on_mnist_gets_the_settings_of_later_ones(tiny_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("extra", [[], ["preset=pictures"]])
+@pytest.mark.parametrize("command", ["train", "dry_run", "submit"])
+def test_the_first_run_on_mnist_gets_the_settings_of_later_ones(
+    command, extra, tiny_data, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    first = recipes.resolve()
-    later = recipes.resolve("diffusion", [f"data.dir={tiny_data}"])
+    monkeypatch.setattr(inputs, "prepare", lambda _, out, __: shutil.copytree(tiny_data, out))
+    extra = [*extra, "train.steps=1", "train.batch_size=4", "log.samples_every=0"]
+    if command == "submit":
+        order = orders.training("diffusion", extra, [], cluster_settings.resolve("local"), False)
+        first = recipes.parse(yaml.safe_load(*order.frozen.values()) | {"run": {"dir": "x"}})
+    else:
+        first = getattr(api, command)("diffusion", extra).config
+    later = recipes.resolve("diffusion", [f"data.dir={tiny_data}", "run.dir=nowhere", *extra])
+    assert first.model != recipes.as_written("diffusion").model
     assert (first.model, first.optim, first.sample) == (later.model, later.optim, later.sample)
-    assert (
-        first.model["attention"] == 0
-        and first.train.steps < recipes.as_written("diffusion").train.steps
-    )
+    assert first.data.model_copy(update={"dir": later.data.dir}) == later.data
 
 
 def test_photographs_get_the_linear_denoiser_and_drawings_do_not(cards, tmp_path):
