@@ -1,7 +1,8 @@
 """Training images/s of the paper's recipes, beside the same networks in plain PyTorch loops.
 
-The peers share our networks, their channels-last weights and our allocator settings; the eager ones
-run on torch's stock operations. Each rival has a process of its own, and they take turns.
+The peers share our networks, their channels-last weights and our allocator settings. They use
+torch's own GroupNorm and convolutions, and the eager ones its usual attention too. Each rival has a
+process of its own, and they take turns.
 """
 
 import argparse
@@ -84,6 +85,7 @@ def plain_step(recipe: str, kind: str) -> Step:
     optimizers = [torch.optim.AdamW(network.parameters(), **settings) for network in networks]
     names = Text.pad(data.features(showcase(data)[0])).to(DEVICE)
     hardware.tune()
+    cpu_forms.apply_to = lambda _: False
     if resident:
         pixels = torch.from_numpy(data.train.images(np.arange(len(data.train)))).to(DEVICE)
         classes = torch.from_numpy(data.train.samples["label"].astype(np.int64)).to(DEVICE)
@@ -91,7 +93,6 @@ def plain_step(recipe: str, kind: str) -> Step:
             network.compile()
     else:
         stream = stock(data, size, min(8, hardware.cores() - 1))
-        cpu_forms.apply_to = lambda _: False
         for layer in method.modules():
             if isinstance(layer, Attention):
                 layer.folds = False

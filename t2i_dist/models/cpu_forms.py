@@ -17,7 +17,7 @@ LONGEST_SLOW_ROW = 5
 
 
 def apply_to(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x.is_cpu
+    return x.is_cpu
 
 
 @cache
@@ -41,7 +41,8 @@ class BareConv(Conv):
         """A transposed one needs its output's `sides`."""
         height, width = sides or x.shape[2:]
         rows, columns = ((side - 3) // self.stride + 1 for side in (height, width))
-        if columns > LONGEST_SLOW_ROW or not apply_to(x) or torch.is_autocast_enabled("cpu"):
+        is_fast = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+        if is_fast or columns > LONGEST_SLOW_ROW or not apply_to(x):
             return super().forward(x, sides)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
         places = _patch_places(height, width, self.stride)
@@ -74,12 +75,14 @@ class OffsetNorm(nn.GroupNorm):
         if not apply_to(x):
             return super().forward(x + offset[:, :, None, None])
         tokens = to_tokens(x).to(self.weight.dtype)  # bf16 could not hold a variance by difference
-        mean, square, offset, weight, bias = (
-            channels.unflatten(-1, (self.num_groups, -1))
-            for channels in (*_Moments.apply(tokens), offset[:, None], self.weight, self.bias)
-        )
-        shift = offset - (mean + offset).mean(-1, keepdim=True)
-        variance = (square + shift * (2 * mean + shift)).mean(-1, keepdim=True).clamp(min=0)
-        scale = weight * (variance + self.eps).rsqrt()
-        normed = (tokens * scale.flatten(2)).add_((bias + scale * shift).flatten(2))
+        mean, square = _Moments.apply(tokens)
+        # A product averages each group. With a reshape, the compiled loops are not vectorised.
+        size = self.num_channels // self.num_groups
+        group = torch.arange(self.num_channels) // size
+        average = (group[:, None] == group).to(tokens.dtype) / size
+        with torch.autocast("cpu", enabled=False):
+            shift = offset[:, None] - (mean + offset[:, None]) @ average
+            variance = (square + shift * (2 * mean + shift)) @ average
+        scale = self.weight * (variance.clamp(min=0) + self.eps).rsqrt()
+        normed = (tokens * scale).add_(self.bias + scale * shift)
         return to_map(normed.to(x.dtype), x.shape[2])
