@@ -1,6 +1,6 @@
 """Two layers that go round torch's kernels where those are slow: on a CPU, in channels-last memory.
 
-The fp32 convolution works along a row of the map, and GroupNorm along a group's channels.
+The convolution works along a row of the map, and GroupNorm along a group's channels.
 The paper's U-Net has rows of 2 to 5 pixels, and groups of 2 to 8 channels.
 """
 
@@ -41,8 +41,7 @@ class BareConv(Conv):
         """A transposed one needs its output's `sides`."""
         height, width = sides or x.shape[2:]
         rows, columns = ((side - 3) // self.stride + 1 for side in (height, width))
-        is_fast = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
-        if is_fast or columns > LONGEST_SLOW_ROW or not apply_to(x):
+        if columns > LONGEST_SLOW_ROW or not apply_to(x):
             return super().forward(x, sides)
         matrix, tokens = self.weight.flatten(1), to_tokens(x)
         places = _patch_places(height, width, self.stride)

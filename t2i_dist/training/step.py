@@ -46,6 +46,7 @@ def _compile[F: Callable[..., Any]](function: F) -> F:
     # None of these bears on us: text features are fp16 on purpose, and a CPU needs no CUDA.
     warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
     warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")  # pure
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # its own calls
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     torch._dynamo.config.recompile_limit = 64  # shapes, text lengths and sizes of micro-batch
