@@ -102,7 +102,7 @@ class Account:
             (self.padded, f"Padded {self.padded:,} images with {data.manifest['background']}."),
             (
                 self.merged,
-                f"Merged {self.merged:,} copies of kept images, listed in {out / MERGED}.",
+                f"Merged {self.merged:,} with an equal picture, listed in {out / MERGED}.",
             ),
             (
                 self.conflicts,

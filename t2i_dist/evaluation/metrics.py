@@ -107,7 +107,8 @@ def kernel_distance(a: Tensor, b: Tensor, world: World) -> tuple[float, float]:
         return (sums(x, rows, x, rows) - diagonal[rows].sum(1)) / (size * (size - 1))
 
     mmd = within(a, picks[0]) + within(b, picks[1]) - 2 * sums(a, picks[0], b, picks[1]) / size**2
-    return float(mmd.mean()), float(mmd.std(correction=0))
+    differ = size < max(len(a), len(b))  # or each subset is the whole, and only rounding varies
+    return float(mmd.mean()), float(mmd.std(correction=0)) * differ
 
 
 def _distances(queries: Tensor, points: Tensor) -> Tensor:

@@ -93,9 +93,9 @@ def number(name: str, value: float | None, std: float | None = None) -> str:
     if value is None:
         return "-"
     if name in ("accuracy", "match", "copies"):
-        return f"{value:.2%}" + ("" if std is None else f" ± {std:.2%}")
+        return f"{value:.2%}" + (f" ± {std:.2%}" if std else "")
     places = 4 if name == "kid" else 3 if value < 10 else 2
-    return f"{value:.{places}f}" + ("" if std is None else f" ± {std:.{places}f}")
+    return f"{value:.{places}f}" + (f" ± {std:.{places}f}" if std else "")
 
 
 def sentence(scores: Mapping[str, Score]) -> str:

@@ -9,7 +9,7 @@ from torch_fidelity.metric_isc import isc_features_to_metric
 from torchmetrics.image.fid import _compute_fid
 from torchmetrics.image.kid import poly_mmd
 
-from t2i_dist.evaluation import metrics
+from t2i_dist.evaluation import metrics, verdict
 from t2i_dist.evaluation.metrics import Moments
 from t2i_dist.runtime.world import World
 
@@ -100,6 +100,12 @@ def test_nearest_distances_equal_scipys(digits):
     np.testing.assert_allclose(found, np.sort(distances)[:, :2] / 255, atol=1e-4)
     np.testing.assert_array_equal(rows, np.argsort(distances)[:, :2])
     assert found[:10, 0].tolist() == [0] * 10
+
+
+def test_a_kernel_distance_of_one_subset_shows_no_deviation():
+    found = metrics.kernel_distance(features(50), features(50, seed=1), CPU)
+    assert "±" not in verdict.number("kid", *found)
+    assert "±" in verdict.number("kid", *metrics.kernel_distance(features(50), features(60), CPU))
 
 
 def test_identical_images_give_finite_scores():
