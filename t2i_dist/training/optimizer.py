@@ -30,7 +30,7 @@ class Optimizer(torch.optim.AdamW):
         self.matrices = {name: p.shape for name, p in network.named_parameters() if name in chosen}
 
     def attach(self, pieces: list[Piece], sharded_over: World | None, device: torch.device) -> None:
-        """Call once DeepSpeed has laid the weights out."""
+        """Call once DeepSpeed has laid the weights out. A collective."""
         self.pieces = {piece.name: piece for piece in pieces}
         self.world = sharded_over
         self.weights = {piece.name: piece.of(piece.flat) for piece in pieces}
@@ -40,8 +40,17 @@ class Optimizer(torch.optim.AdamW):
             for name, weight in self.weights.items()
             if name not in self.matrices
         }
+        self._find_split_matrices()
         self.updates = torch.zeros((), device=device)  # skipped steps do not count
         self.norm = self.not_a_number = torch.full((), torch.nan, device=device)
+
+    def _find_split_matrices(self) -> None:
+        """Only a matrix that lies on several ranks has to be exchanged. Those are put first."""
+        sizes = {name: shape.numel() for name, shape in self.matrices.items()}
+        own = [n for n, weight in self.weights.items() if weight.numel() < sizes.get(n, 0)]
+        split = set().union(*self.world.gather(own)) if self.world else set()
+        self.matrices = dict(sorted(self.matrices.items(), key=lambda item: item[0] not in split))
+        self.exchanged = sum(sizes[name] for name in split)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -89,8 +98,8 @@ class Optimizer(torch.optim.AdamW):
             torch._foreach_mul_(momenta, 1 - (1 - beta) * finite)
             torch._foreach_add_(momenta, directions, alpha=1 - beta)
             torch._foreach_lerp_(directions, momenta, beta)
-        if self.world:
-            self.world.add(flat)
+        if self.world and self.exchanged:
+            self.world.add(flat[: self.exchanged])
         by_shape = defaultdict(list)
         for name in own:
             by_shape[self.matrices[name]].append(name)
