@@ -111,7 +111,7 @@ class Account:
             (not self.skipped, "Skipped 0."),
             (self.skipped, f"Skipped {self.skipped.total():,}, listed in {out / SKIPPED}:"),
             *((True, f"  {count:,}: {reason}") for reason, count in self.skipped.most_common()),
-            (self.ignored, f"Left out {self.ignored.total():,} other files ({suffixes})."),
+            (self.ignored, f"Other files left out: {self.ignored.total():,} ({suffixes})."),
             (
                 captioned,
                 f"Captions per image: {mean:.1f} on average, {max(self.captions)} at most. "

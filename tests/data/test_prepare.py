@@ -203,7 +203,7 @@ def test_the_summary_and_the_sheet_show_what_training_draws(tmp_path, capsys, mo
     output = capsys.readouterr().out
     for part in ["Kept 12 training and 1 test", "1 test images are also", "Merged 1", "4 at most"]:
         assert part in output
-    assert "Skipped 1," in output and "1: .svg files" in output and "2 other files" in output
+    assert "Skipped 1," in output and "1: .svg files" in output and "left out: 2 (" in output
     merged = json.loads((tmp_path / "out/merged.jsonl").read_text())
     assert merged == {"name": "train/z.png", "into": "train/000.png"}
     assert Prepared(tmp_path / "out").overlaps.tolist() == [0]
