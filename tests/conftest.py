@@ -18,11 +18,12 @@ from PIL import Image
 
 import jobs
 from t2i_dist.data.prepare import MNIST
-from t2i_dist.runtime import files, signals
+from t2i_dist.runtime import files, signals, weights
 
 
 def pytest_configure():
     torch.set_num_threads(1)  # as in the jobs that the tests start, whose bits are compared
+    weights.cap_timeout()  # some tests download through other libraries
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen

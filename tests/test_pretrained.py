@@ -135,3 +135,9 @@ def test_the_real_vae_gives_diffusers_latents_and_its_limit_is_scored(
     assert "The autoencoder's limit" in capsys.readouterr().out
     fid = json.loads(scores.read_text())["fid"]
     assert fid["autoencoder"] not in (fid["real"], fid["mean"])
+
+
+def test_a_download_survives_an_endless_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10**10)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert hub.configs(T5)["config.json"]["model_type"] == "t5"

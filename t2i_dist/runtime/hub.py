@@ -70,6 +70,7 @@ def folder(identity: str, needed: str, *patterns: str) -> Path:
     with suppress(OSError):
         if any((place := Path(os.fsdecode(mark.read_bytes()))).glob(needed)):
             return place
+    weights.cap_timeout()
     try:
         place = Path(snapshot_download(identity, allow_patterns=[needed, *patterns]))
     except (OSError, ValueError) as error:

@@ -5,6 +5,15 @@ from pathlib import Path
 
 from t2i_dist.errors import UserError
 
+LONGEST_TIMEOUT = 2_000_000  # seconds; epoll counts milliseconds in 31 bits
+
+
+def cap_timeout() -> None:
+    """A huge HF_HUB_ETAG_TIMEOUT means "wait for ever", but overflows in the hub's HTTP client."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -17,6 +26,7 @@ class Weights:
 
         if isinstance(cached := try_to_load_from_cache(self.repository, self.file), str):
             return Path(cached)
+        cap_timeout()
         try:
             return Path(hf_hub_download(self.repository, self.file))
         except OSError as error:
